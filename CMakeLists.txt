@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.22)
+project(moekit VERSION 0.1.0 LANGUAGES CXX)
+
+set(MOEKIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for whenever nvcc is found")
+option(MOEKIT_TESTS "Build the tests" OFF)
+option(MOEKIT_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
+if(MOEKIT_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
+endif()
+
+find_package(fmt REQUIRED)
+find_package(hwy REQUIRED)
+find_package(jsoncpp REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
+  src/layer/*.cpp src/cpu/*.cpp src/plan/*.cpp src/models/*.cpp src/bench/*.cpp)
+add_library(moekit STATIC ${library_sources})
+add_library(moekit::moekit ALIAS moekit)
+target_include_directories(moekit PUBLIC include PRIVATE src)
+target_link_libraries(moekit PRIVATE fmt::fmt hwy::hwy JsonCpp::JsonCpp OpenMP::OpenMP_CXX)
+
+include(cmake/Cuda.cmake)
+target_compile_definitions(moekit PRIVATE MOEKIT_WITH_CUDA=$<BOOL:${MOEKIT_WITH_CUDA}>)
+
+# For the project's own programs, which also use the headers under src/.
+add_library(moekit_internal INTERFACE)
+target_include_directories(moekit_internal INTERFACE src)
+target_link_libraries(moekit_internal INTERFACE moekit fmt::fmt JsonCpp::JsonCpp)
+target_compile_definitions(moekit_internal INTERFACE MOEKIT_WITH_CUDA=$<BOOL:${MOEKIT_WITH_CUDA}>)
+
+if(MOEKIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,39 @@
+# Adds the CUDA kernels to the library, and sets MOEKIT_WITH_CUDA.
+
+set(MOEKIT_WITH_CUDA ${MOEKIT_CUDA})
+if(MOEKIT_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(MOEKIT_WITH_CUDA ON)
+  else()
+    set(MOEKIT_WITH_CUDA OFF)
+  endif()
+endif()
+if(NOT MOEKIT_WITH_CUDA)
+  message(STATUS "moekit: building without CUDA")
+  return()
+endif()
+
+# Architectures are set for each source below, since wgmma assembles for sm_90a alone.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CUDA)
+find_package(CUDAToolkit 12.4 REQUIRED)
+
+file(GLOB_RECURSE cuda_host_sources CONFIGURE_DEPENDS src/cuda/*.cpp)
+file(GLOB_RECURSE portable_kernels CONFIGURE_DEPENDS src/cuda/*.cu)
+file(GLOB sm90_kernels CONFIGURE_DEPENDS src/cuda/sm90/*.cu)
+list(FILTER portable_kernels EXCLUDE REGEX "/src/cuda/sm90/")
+set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS
+  "-gencode=arch=compute_90a,code=sm_90a")
+# The driver compiles the compute_80 PTX for GPUs newer than Hopper.
+set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS
+  "-gencode=arch=compute_80,code=[sm_80,compute_80];-gencode=arch=compute_90,code=sm_90")
+
+target_sources(moekit PRIVATE ${cuda_host_sources} ${portable_kernels} ${sm90_kernels})
+target_compile_options(moekit PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+if(MOEKIT_WERROR)
+  target_compile_options(moekit PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
+endif()
+set_target_properties(moekit PROPERTIES CUDA_ARCHITECTURES OFF)
+target_link_libraries(moekit PRIVATE CUDA::cudart_static)

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "moekit/plan.h"
+
+namespace moekit {
+
+// Why a tactic cannot run some tensors: a literal, so that choosing a tactic allocates nothing.
+using Refusal = std::optional<std::string_view>;
+
+// A back end's kernels, prepared for one spec on one device. A tactic is an index into Backend::tactics().
+// The tensors have been checked against the spec.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  // Holds for every tactic, and does not fall as `tokens` rises.
+  [[nodiscard]] virtual std::size_t workspace_bytes(std::int64_t tokens) const = 0;
+  // Judges strides and alignment.
+  [[nodiscard]] virtual Refusal refusal(int tactic, const ExpertWeights& weights,
+                                        const Batch& batch) const = 0;
+  // The tactic expected to be fastest: one that accepts the tensors, if any does.
+  [[nodiscard]] virtual int preferred_tactic(const ExpertWeights& weights, const Batch& batch) const = 0;
+  // Runs one chunk of at least one token.
+  virtual void run(int tactic, const ExpertWeights& weights, const Batch& batch,
+                   const Execution& execution) const = 0;
+};
+
+// A family of kernels. The plan, the tests and the harness all walk the same list of these.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  // Without the back end's name: "wide".
+  [[nodiscard]] virtual std::vector<std::string> tactics() const = 0;
+  // Why the tactic cannot run the spec on the device, or nothing if it can.
+  [[nodiscard]] virtual std::optional<std::string> refusal(int tactic, const LayerSpec& spec,
+                                                           Device device) const = 0;
+  // Called only if some tactic accepts the spec.
+  [[nodiscard]] virtual std::unique_ptr<Executor> prepare(const LayerSpec& spec, Device device,
+                                                          std::int64_t chunk_tokens) const = 0;
+};
+
+}  // namespace moekit

@@ -1,0 +1,163 @@
+#include "moekit/plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "layer/check.h"
+#include "layer/fail.h"
+#include "layer/integer.h"
+#include "plan/backends.h"
+#include "plan/devices.h"
+
+namespace moekit {
+namespace {
+
+std::vector<TacticInfo> tactics_of(const Backend& backend, const LayerSpec& spec, Device device) {
+  std::vector<TacticInfo> tactics;
+  for (const std::string& kernel : backend.tactics()) {
+    tactics.push_back({fmt::format("{}.{}", backend.name(), kernel),
+                       backend.refusal(static_cast<int>(tactics.size()), spec, device)});
+  }
+  return tactics;
+}
+
+// A back end that the plan may use.
+struct Candidate {
+  std::vector<TacticInfo> tactics;
+  std::optional<int> forced_tactic;
+  std::unique_ptr<Executor> executor;
+
+  [[nodiscard]] int tactic_for(const ExpertWeights& weights, const Batch& batch) const {
+    return forced_tactic ? *forced_tactic : executor->preferred_tactic(weights, batch);
+  }
+};
+
+struct Choice {
+  const Executor* executor;
+  int tactic;
+  std::string_view name;
+};
+
+std::vector<Candidate> prepare_candidates(const LayerSpec& spec, Device device, std::string_view wanted,
+                                          std::int64_t chunk_tokens) {
+  std::vector<Candidate> candidates;
+  std::vector<std::string> known;
+  std::vector<std::string> reasons;
+  for (const Backend* backend : backends_for(device.kind)) {
+    Candidate candidate{.tactics = tactics_of(*backend, spec, device), .forced_tactic{}, .executor{}};
+    bool usable = false;
+    for (int index = 0; index < std::ssize(candidate.tactics); ++index) {
+      const TacticInfo& tactic = candidate.tactics[index];
+      known.push_back(tactic.name);
+      if (tactic.name == wanted) {
+        candidate.forced_tactic = index;
+      } else if (!wanted.empty() && wanted != backend->name()) {
+        continue;
+      }
+      if (tactic.refusal) reasons.push_back(fmt::format("{}: {}", tactic.name, *tactic.refusal));
+      usable = usable || !tactic.refusal;
+    }
+    if (!usable) continue;
+    candidate.executor = backend->prepare(spec, device, chunk_tokens);
+    candidates.push_back(std::move(candidate));
+  }
+  if (!candidates.empty()) return candidates;
+  if (reasons.empty()) {
+    fail("unknown tactic '{}'; those for {} are {}", wanted, device.name(), fmt::join(known, ", "));
+  }
+  fail<Unsupported>("cannot run {} on {}: {}", spec.describe(), device.name(), fmt::join(reasons, "; "));
+}
+
+}  // namespace
+
+std::vector<TacticInfo> list_tactics(const LayerSpec& spec, Device device) {
+  require_available(device);
+  std::vector<TacticInfo> all;
+  for (const Backend* backend : backends_for(device.kind)) {
+    for (TacticInfo& tactic : tactics_of(*backend, spec, device)) all.push_back(std::move(tactic));
+  }
+  return all;
+}
+
+struct Plan::State {
+  LayerSpec spec;
+  Device device;
+  std::int64_t max_tokens;
+  std::int64_t chunk_tokens;
+  std::vector<Candidate> candidates;
+
+  // Chunks of equal length, so that a short last one does not reread the weights for a few tokens.
+  [[nodiscard]] std::int64_t chunk_length(std::int64_t tokens) const {
+    return tokens == 0 ? 0 : ceil_div(tokens, ceil_div(tokens, chunk_tokens));
+  }
+
+  [[nodiscard]] Choice choose(const ExpertWeights& weights, const Batch& batch) const {
+    check_weights(spec, weights);
+    check_batch(spec, batch);
+    if (batch.tokens() > max_tokens) {
+      fail("x has {} tokens, but the plan was made for at most {}", batch.tokens(), max_tokens);
+    }
+    const Batch chunk = batch.slice(0, chunk_length(batch.tokens()));
+    for (const Candidate& candidate : candidates) {
+      const int tactic = candidate.tactic_for(weights, chunk);
+      if (!candidate.executor->refusal(tactic, weights, chunk)) {
+        return {candidate.executor.get(), tactic, candidate.tactics[tactic].name};
+      }
+    }
+    const Candidate& last = candidates.back();
+    const int tactic = last.tactic_for(weights, chunk);
+    fail<Unsupported>("{} cannot run these tensors: {}", last.tactics[tactic].name,
+                      last.executor->refusal(tactic, weights, chunk).value_or(""));
+  }
+};
+
+Plan::Plan(const LayerSpec& spec, Device device, const PlanOptions& options) {
+  require_available(device);
+  check_range("max_tokens", options.max_tokens, 0, std::numeric_limits<std::int32_t>::max());
+  check_range("chunk_tokens", options.chunk_tokens, 1, kMaxChunkTokens);
+  const std::int64_t chunk_tokens = std::clamp<std::int64_t>(options.max_tokens, 1, options.chunk_tokens);
+  state_ = std::make_unique<State>(State{spec, device, options.max_tokens, chunk_tokens,
+                                         prepare_candidates(spec, device, options.tactic, chunk_tokens)});
+}
+
+Plan::Plan(Plan&&) noexcept = default;
+Plan& Plan::operator=(Plan&&) noexcept = default;
+Plan::~Plan() = default;
+
+const LayerSpec& Plan::spec() const { return state_->spec; }
+
+Device Plan::device() const { return state_->device; }
+
+std::size_t Plan::workspace_bytes() const { return workspace_bytes(state_->max_tokens); }
+
+std::size_t Plan::workspace_bytes(std::int64_t tokens) const {
+  check_range("tokens", tokens, 0, state_->max_tokens);
+  std::size_t bytes = 0;
+  for (const Candidate& candidate : state_->candidates) {
+    bytes = std::max(bytes, candidate.executor->workspace_bytes(std::min(tokens, state_->chunk_tokens)));
+  }
+  return bytes;
+}
+
+std::string_view Plan::tactic_for(const ExpertWeights& weights, const Batch& batch) const {
+  return state_->choose(weights, batch).name;
+}
+
+std::string_view Plan::run(const ExpertWeights& weights, const Batch& batch,
+                           const Execution& execution) const {
+  const Choice choice = state_->choose(weights, batch);
+  const std::int64_t tokens = batch.tokens();
+  if (tokens > 0 && execution.workspace == nullptr) {
+    fail("the run needs a workspace of {} bytes, got a null pointer", workspace_bytes(tokens));
+  }
+  const std::int64_t length = state_->chunk_length(tokens);
+  for (std::int64_t first = 0; first < tokens; first += length) {
+    choice.executor->run(choice.tactic, weights, batch.slice(first, std::min(length, tokens - first)),
+                         execution);
+  }
+  return choice.name;
+}
+
+}  // namespace moekit

@@ -1,0 +1,10 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(moekit_tests ${test_sources})
+target_include_directories(moekit_tests PRIVATE .)
+target_link_libraries(moekit_tests PRIVATE moekit_internal GTest::gmock_main rapidcheck)
+# Tests spend their time in the library, and compile much faster this way.
+target_compile_options(moekit_tests PRIVATE -O1)
+add_test(NAME moekit_tests COMMAND moekit_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
