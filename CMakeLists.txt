@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(moekit VERSION 0.1.0 LANGUAGES CXX)
 
 set(MOEKIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for whenever nvcc is found")
+option(MOEKIT_PROGRAM "Build the moekit program" ON)
 option(MOEKIT_TESTS "Build the tests" OFF)
 option(MOEKIT_WERROR "Treat warnings as errors" OFF)
 
@@ -33,6 +34,9 @@ add_library(moekit::moekit ALIAS moekit)
 target_include_directories(moekit PUBLIC include PRIVATE src)
 target_link_libraries(moekit PRIVATE fmt::fmt hwy::hwy JsonCpp::JsonCpp OpenMP::OpenMP_CXX)
 
+set_source_files_properties(src/cli/program.cpp src/bench/environment.cpp PROPERTIES
+  COMPILE_DEFINITIONS MOEKIT_VERSION="${PROJECT_VERSION}")
+
 include(cmake/Cuda.cmake)
 target_compile_definitions(moekit PRIVATE MOEKIT_WITH_CUDA=$<BOOL:${MOEKIT_WITH_CUDA}>)
 
@@ -41,6 +45,16 @@ add_library(moekit_internal INTERFACE)
 target_include_directories(moekit_internal INTERFACE src)
 target_link_libraries(moekit_internal INTERFACE moekit fmt::fmt JsonCpp::JsonCpp)
 target_compile_definitions(moekit_internal INTERFACE MOEKIT_WITH_CUDA=$<BOOL:${MOEKIT_WITH_CUDA}>)
+
+if(MOEKIT_PROGRAM)
+  find_package(CLI11 REQUIRED)
+  file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.cpp)
+  add_executable(moekit_program ${program_sources})
+  set_target_properties(moekit_program PROPERTIES OUTPUT_NAME moekit)
+  target_link_libraries(moekit_program PRIVATE moekit_internal CLI11::CLI11)
+  # Optimising CLI11 takes longer than all the time that it could ever save.
+  set_source_files_properties(src/cli/program.cpp PROPERTIES COMPILE_OPTIONS -O0)
+endif()
 
 if(MOEKIT_TESTS)
   enable_testing()

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "cli/program.h"
+
+// Each subcommand has a file of its name, which defines the function that adds it.
+namespace moekit::cli {
+
+void add_bench(Program& program);
+void add_info(Program& program);
+void add_models(Program& program);
+void add_run(Program& program);
+
+}  // namespace moekit::cli
