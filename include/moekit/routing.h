@@ -5,9 +5,14 @@
 #include <vector>
 
 #include "moekit/device.h"
+#include "moekit/spec.h"
 #include "moekit/tensor.h"
 
 namespace moekit {
+
+// The widest logits: a layer's experts and as many identity ones.
+inline constexpr int kMaxRouterOutputs = 2 * kMaxExperts;
+inline constexpr int kMaxGroups = 1024;
 
 // How logits become expert ids and weights. Scores and weights are computed in fp32. The lower index wins
 // a tie, a NaN ranks last, and slots are ordered by falling choice score.
@@ -52,7 +57,8 @@ struct RouteTensors {
   TensorView shared_gate_logits{};   // [tokens]: fused shared experts weigh σ(logit) in place of 1
 };
 
-// Needs no workspace.
+// Needs no workspace. Where a token id is outside the table, or its entry names no expert, the slot gets
+// id −1 and weight 0.
 void route(Device device, const Routing& routing, const RouteTensors& tensors, const Execution& execution);
 
 }  // namespace moekit

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "layer/fail.h"
 
@@ -29,6 +30,10 @@ void check_range(std::string_view name, std::int64_t value, std::int64_t lowest,
   if (value < lowest || value > highest) {
     fail("{} must be from {} to {}, got {}", name, lowest, highest, value);
   }
+}
+
+void check_not_negative(std::string_view name, float value) {
+  if (!std::isfinite(value) || value < 0) fail("{} must be finite and not negative, got {}", name, value);
 }
 
 void check_shape(std::string_view name, const TensorView& tensor, std::initializer_list<std::int64_t> shape) {

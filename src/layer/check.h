@@ -12,6 +12,8 @@
 namespace moekit {
 
 void check_range(std::string_view name, std::int64_t value, std::int64_t lowest, std::int64_t highest);
+// Also requires it to be finite.
+void check_not_negative(std::string_view name, float value);
 
 // Also requires a usable pointer and strides that are not negative.
 void check_shape(std::string_view name, const TensorView& tensor, std::initializer_list<std::int64_t> shape);
