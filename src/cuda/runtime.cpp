@@ -104,4 +104,15 @@ const Memory& memory() {
   return instance;
 }
 
+std::optional<std::uint64_t> capture_id(int index, void* stream) {
+  // The default stream cannot be captured.
+  if (stream == nullptr) return std::nullopt;
+  const DeviceGuard guard(index);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, &id), "querying a stream");
+  if (status != cudaStreamCaptureStatusActive) return std::nullopt;
+  return id;
+}
+
 }  // namespace moekit::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -23,5 +24,7 @@ int device_count();
 std::optional<std::string> why_unavailable(int index);
 const DeviceInfo& device_info(int index);
 const Memory& memory();
+// Tells apart the graph captures of a process. Nothing unless `stream` is being captured.
+std::optional<std::uint64_t> capture_id(int index, void* stream);
 
 }  // namespace moekit::cuda
