@@ -37,6 +37,7 @@ target_link_libraries(moekit PRIVATE fmt::fmt hwy::hwy JsonCpp::JsonCpp OpenMP::
 set_source_files_properties(src/cli/program.cpp src/bench/environment.cpp PROPERTIES
   COMPILE_DEFINITIONS MOEKIT_VERSION="${PROJECT_VERSION}")
 
+include(cmake/Presets.cmake)
 include(cmake/Cuda.cmake)
 target_compile_definitions(moekit PRIVATE MOEKIT_WITH_CUDA=$<BOOL:${MOEKIT_WITH_CUDA}>)
 
