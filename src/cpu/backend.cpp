@@ -1,0 +1,84 @@
+#include "cpu/backend.h"
+
+#include "cpu/experts.h"
+#include "cpu/target.h"
+
+namespace moekit::cpu {
+namespace {
+
+struct Tactic {
+  std::string_view name;
+  Target target;
+  bool takes_any_strides;
+};
+
+// Fastest first.
+const std::vector<Tactic>& all_tactics() {
+  static const std::vector<Tactic> tactics = [] {
+    std::vector<Tactic> list;
+    for (const Target target : all_targets()) list.push_back({name_of(target), target, false});
+    list.push_back({"strided", best_target(), true});
+    return list;
+  }();
+  return tactics;
+}
+
+class CpuExecutor final : public Executor {
+ public:
+  explicit CpuExecutor(const LayerSpec& spec) : spec_(spec) {}
+
+  [[nodiscard]] std::size_t workspace_bytes(std::int64_t tokens) const override {
+    return experts_workspace_bytes(spec_, tokens);
+  }
+
+  [[nodiscard]] Refusal refusal(int tactic, const ExpertWeights& weights,
+                                const Batch& /*batch*/) const override {
+    if (tactics_[tactic].takes_any_strides || !has_strided_matrix(weights)) return std::nullopt;
+    return "each weight needs a stride of 1 along its inputs or its outputs; cpu.strided takes any strides";
+  }
+
+  [[nodiscard]] int preferred_tactic(const ExpertWeights& weights, const Batch& batch) const override {
+    int tactic = 0;
+    while (why_unavailable(tactics_[tactic].target) || refusal(tactic, weights, batch)) ++tactic;
+    return tactic;
+  }
+
+  void run(int tactic, const ExpertWeights& weights, const Batch& batch,
+           const Execution& execution) const override {
+    run_experts(tactics_[tactic].target, spec_, weights, batch, execution);
+  }
+
+ private:
+  LayerSpec spec_;
+  const std::vector<Tactic>& tactics_ = all_tactics();
+};
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "cpu"; }
+
+  [[nodiscard]] std::vector<std::string> tactics() const override {
+    std::vector<std::string> names;
+    for (const Tactic& tactic : all_tactics()) names.emplace_back(tactic.name);
+    return names;
+  }
+
+  [[nodiscard]] std::optional<std::string> refusal(int tactic, const LayerSpec& /*spec*/,
+                                                   Device /*device*/) const override {
+    return std::optional<std::string>(why_unavailable(all_tactics()[tactic].target));
+  }
+
+  [[nodiscard]] std::unique_ptr<Executor> prepare(const LayerSpec& spec, Device /*device*/,
+                                                  std::int64_t /*chunk_tokens*/) const override {
+    return std::make_unique<CpuExecutor>(spec);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+}  // namespace moekit::cpu

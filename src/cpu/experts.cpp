@@ -1,0 +1,238 @@
+#include "cpu/experts.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "cpu/sort.h"
+#include "cpu/tasks.h"
+#include "layer/arena.h"
+#include "layer/integer.h"
+#include "layer/scalar.h"
+
+namespace moekit::cpu {
+namespace {
+
+// A row of sums holds the gate's, then the up projection's.
+constexpr int kMaxInterWidth = kMaxProductOutputs / 2;
+constexpr int kCombineWidth = 1024;
+
+// Consecutive sorted rows of one expert, few enough for one product.
+struct RowGroup {
+  std::int32_t expert;
+  std::int32_t first_row;
+  std::int32_t rows;
+};
+
+struct Workspace {
+  std::int32_t* offsets;
+  std::int32_t* slots;
+  std::int32_t* positions;
+  RowGroup* groups;
+  MutableTensorView activations;  // [sorted rows, inter]
+  MutableTensorView results;      // [sorted rows, hidden]
+
+  Workspace(Arena& arena, const LayerSpec& spec, std::int64_t tokens) {
+    const std::int64_t rows = tokens * spec->top_k;
+    const DType type = spec.io_type();
+    offsets = arena.take<std::int32_t>(spec->experts + 1);
+    slots = arena.take<std::int32_t>(rows);
+    positions = arena.take<std::int32_t>(rows);
+    groups = arena.take<RowGroup>(spec->experts + rows / kMaxProductTokens);
+    activations = {arena.take(rows * spec->inter * size_of(type)), type, {rows, spec->inter}};
+    results = {arena.take(rows * spec->hidden * size_of(type)), type, {rows, spec->hidden}};
+  }
+};
+
+// Gate and up as one [experts, 2·inter, hidden] tensor, if their rows alternate in memory.
+std::optional<TensorView> interleaved_gate_up(const ExpertWeights& weights) {
+  const TensorView& gate = weights.gate.weight;
+  const TensorView& up = weights.up.weight;
+  if (!gate.given() || gate.strides != up.strides || gate.strides[1] % 2 != 0) return std::nullopt;
+  TensorView both = gate;
+  both.shape[1] *= 2;
+  both.strides[1] /= 2;
+  return address(both, 0, 1) == up.data ? std::optional(both) : std::nullopt;
+}
+
+class ExpertsRun {
+ public:
+  ExpertsRun(Target target, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
+             const Workspace& workspace)
+      : target_(target),
+        kernels_(row_kernels(target)),
+        spec_(spec),
+        weights_(weights),
+        interleaved_(interleaved_gate_up(weights)),
+        batch_(batch),
+        workspace_(workspace) {}
+
+  void run(int threads) const {
+    const std::int64_t groups = sort_into_groups();
+    const TaskGrid up_tasks(groups, spec_->inter,
+                            Matrix::of(interleaved_.value_or(weights_.up.weight)).layout, kMaxInterWidth,
+                            threads);
+    const TaskGrid down_tasks(groups, spec_->hidden, Matrix::of(weights_.down.weight).layout,
+                              kMaxProductOutputs, threads);
+    const std::int64_t stripes = ceil_div(spec_->hidden, kCombineWidth);
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(dynamic)
+      for (std::int64_t index = 0; index < up_tasks.size(); ++index) project_up(up_tasks[index]);
+#pragma omp for schedule(dynamic)
+      for (std::int64_t index = 0; index < down_tasks.size(); ++index) project_down(down_tasks[index]);
+#pragma omp for schedule(static) nowait
+      for (std::int64_t index = 0; index < batch_.tokens() * stripes; ++index) {
+        combine(index / stripes, static_cast<int>(index % stripes) * kCombineWidth);
+      }
+    }
+  }
+
+ private:
+  // Returns the number of groups. A busy expert gets several, of nearly equal size.
+  [[nodiscard]] std::int64_t sort_into_groups() const {
+    const std::int64_t slots = batch_.tokens() * spec_->top_k;
+    sort_by_expert({spec_->first_expert, spec_->experts},
+                   {.topk_ids = batch_.topk_ids,
+                    .offsets = {workspace_.offsets, DType::int32, {spec_->experts + 1}},
+                    .slots = {workspace_.slots, DType::int32, {slots}},
+                    .positions = {workspace_.positions, DType::int32, {slots}}});
+    std::int64_t groups = 0;
+    for (std::int32_t expert = 0; expert < spec_->experts; ++expert) {
+      const std::int32_t end = workspace_.offsets[expert + 1];
+      for (std::int32_t row = workspace_.offsets[expert]; row < end;) {
+        const std::int32_t rows = ceil_div(end - row, ceil_div(end - row, kMaxProductTokens));
+        workspace_.groups[groups++] = {expert, row, rows};
+        row += rows;
+      }
+    }
+    return groups;
+  }
+
+  [[nodiscard]] float routing_weight(std::int64_t token, int choice) const {
+    return load_float(address(batch_.topk_weights, token), batch_.topk_weights.dtype, choice);
+  }
+
+  void project_up(const Task& task) const {
+    const RowGroup& group = workspace_.groups[task.group];
+    const std::int32_t* slots = workspace_.slots + group.first_row;
+    const bool gated = spec_->activation.gated();
+    TokenRows tokens{.dtype = batch_.x.dtype, .count = group.rows};
+    for (int row = 0; row < group.rows; ++row)
+      tokens.rows[row] = address(batch_.x, slots[row] / spec_->top_k);
+
+    Sums sums;
+    if (interleaved_) {
+      multiply(target_,
+               Matrix::of(*interleaved_, group.expert)
+                   .slice(2 * task.first_output, std::int64_t{2} * task.outputs),
+               tokens, sums.row(0));
+    } else {
+      if (gated) multiply(target_, part_of(weights_.gate, task), tokens, sums.row(0));
+      multiply(target_, part_of(weights_.up, task), tokens, sums.row(0) + kMaxInterWidth);
+    }
+
+    const Bias gate_bias(weights_.gate.bias, group.expert, task);
+    const Bias up_bias(weights_.up.bias, group.expert, task);
+    alignas(64) std::array<float, kMaxInterWidth> odd_sums;
+    for (int row = 0; row < group.rows; ++row) {
+      float* gate = sums.row(row);
+      float* up = interleaved_ ? odd_sums.data() : gate + kMaxInterWidth;
+      if (interleaved_) kernels_.split_pairs(gate, task.outputs, gate, up);
+      if (spec_->weight_on_input) {
+        const float weight = routing_weight(slots[row] / spec_->top_k, slots[row] % spec_->top_k);
+        if (gated) kernels_.scale(gate, task.outputs, weight);
+        kernels_.scale(up, task.outputs, weight);
+      }
+      gate_bias.add_to(kernels_, gate);
+      up_bias.add_to(kernels_, up);
+      kernels_.activate(spec_->activation, gate, up, task.outputs);
+      kernels_.store(up, task.outputs,
+                     address(workspace_.activations, group.first_row + row, task.first_output),
+                     workspace_.activations.dtype);
+    }
+  }
+
+  void project_down(const Task& task) const {
+    const RowGroup& group = workspace_.groups[task.group];
+    TokenRows tokens{.dtype = workspace_.activations.dtype, .count = group.rows};
+    for (int row = 0; row < group.rows; ++row)
+      tokens.rows[row] = address(workspace_.activations, group.first_row + row);
+
+    Sums sums;
+    multiply(target_, part_of(weights_.down, task), tokens, sums.row(0));
+
+    const Bias bias(weights_.down.bias, group.expert, task);
+    for (int row = 0; row < group.rows; ++row) {
+      bias.add_to(kernels_, sums.row(row));
+      kernels_.store(sums.row(row), task.outputs,
+                     address(workspace_.results, group.first_row + row, task.first_output),
+                     workspace_.results.dtype);
+    }
+  }
+
+  [[nodiscard]] Matrix part_of(const Projection& projection, const Task& task) const {
+    return Matrix::of(projection.weight, workspace_.groups[task.group].expert)
+        .slice(task.first_output, task.outputs);
+  }
+
+  [[nodiscard]] bool is_identity(std::int64_t token, int choice) const {
+    const std::int64_t id = load_integer(address(batch_.topk_ids, token), batch_.topk_ids.dtype, choice);
+    return id >= spec_->identity_ids.first && id - spec_->identity_ids.first < spec_->identity_ids.count;
+  }
+
+  // Reads its part of x and of the addend before it writes y, which may be either.
+  void combine(std::int64_t token, int first) const {
+    const int count = std::min(kCombineWidth, spec_->hidden - first);
+    const DType type = batch_.y.dtype;
+    alignas(64) std::array<float, kCombineWidth> sums{};
+    for (int choice = 0; choice < spec_->top_k; ++choice) {
+      const std::int32_t row = workspace_.positions[token * spec_->top_k + choice];
+      if (row >= 0) {
+        const float weight = spec_->weight_on_input ? 1 : routing_weight(token, choice);
+        kernels_.add(sums.data(), count, weight, address(workspace_.results, row, first), type);
+      } else if (is_identity(token, choice)) {
+        kernels_.add(sums.data(), count, routing_weight(token, choice), address(batch_.x, token, first),
+                     type);
+      }
+    }
+    if (batch_.addend.given())
+      kernels_.add(sums.data(), count, 1, address(batch_.addend, token, first), type);
+    kernels_.store(sums.data(), count, address(batch_.y, token, first), type);
+  }
+
+  Target target_;
+  const RowKernels& kernels_;
+  const LayerSpec& spec_;
+  const ExpertWeights& weights_;
+  std::optional<TensorView> interleaved_;
+  const Batch& batch_;
+  const Workspace& workspace_;
+};
+
+bool is_strided(const TensorView& weight) {
+  return weight.given() && Matrix::of(weight).layout == Layout::strided;
+}
+
+}  // namespace
+
+std::size_t experts_workspace_bytes(const LayerSpec& spec, std::int64_t tokens) {
+  Arena arena;
+  const Workspace measured(arena, spec, tokens);
+  return arena.bytes();
+}
+
+bool has_strided_matrix(const ExpertWeights& weights) {
+  if (is_strided(weights.down.weight)) return true;
+  if (const auto both = interleaved_gate_up(weights)) return is_strided(*both);
+  return is_strided(weights.gate.weight) || is_strided(weights.up.weight);
+}
+
+void run_experts(Target target, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
+                 const Execution& execution) {
+  Arena arena(execution.workspace);
+  const Workspace workspace(arena, spec, batch.tokens());
+  ExpertsRun(target, spec, weights, batch, workspace).run(thread_count(execution));
+}
+
+}  // namespace moekit::cpu

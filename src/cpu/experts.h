@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/target.h"
+#include "moekit/batch.h"
+#include "moekit/device.h"
+#include "moekit/spec.h"
+#include "moekit/weights.h"
+
+// The routed experts: sort, gate and up with the activation, down, and each token's weighted sum.
+namespace moekit::cpu {
+
+std::size_t experts_workspace_bytes(const LayerSpec& spec, std::int64_t tokens);
+
+// Whether some matrix has Layout::strided.
+bool has_strided_matrix(const ExpertWeights& weights);
+
+void run_experts(Target target, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
+                 const Execution& execution);
+
+}  // namespace moekit::cpu

@@ -1,0 +1,218 @@
+#if defined(MOEKIT_CPU_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MOEKIT_CPU_TILES_INL_H
+#undef MOEKIT_CPU_TILES_INL_H
+#else
+#define MOEKIT_CPU_TILES_INL_H
+#endif
+
+#include <algorithm>
+
+#include "cpu/convert-inl.h"
+#include "cpu/prefetcher.h"
+#include "cpu/product.h"
+#include "layer/integer.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace moekit::cpu::HWY_NAMESPACE {
+
+// A tile is up to 6 tokens by 4 vectors of weights: 24 accumulators, 4 weights, a token and a constant fit in
+// 32 registers. With 16 registers it runs as two halves.
+inline constexpr int kTileTokens = 6;
+inline constexpr int kTileVectors = 4;
+
+constexpr int vectors_at_once(int tokens) {
+  return (tokens + 1) * kTileVectors + 2 <= kRegisters ? kTileVectors : kTileVectors / 2;
+}
+
+template <WeightFormat Format>
+struct TileArguments {
+  const typename Format::Stored* weights;
+  // Along the dimension whose elements are not adjacent.
+  std::int64_t stride;
+  // The number of inputs: a multiple of the tile's kStep.
+  int depth;
+  // The tokens' inputs as fp32, in rows kPanelStride apart.
+  const float* panel;
+  // Added to.
+  float* sums;
+  Prefetcher* prefetcher;
+  int lines_per_step;
+};
+
+// For [out, in] weights. Lanes run along the inputs, and are added up at the end.
+template <WeightFormat Format>
+struct DotTile {
+  static constexpr bool kInputsAdjacent = true;
+  static constexpr int kOutputs = kTileVectors;
+  static constexpr int kStep = 32;
+  // The panel stays in L1 while a block of weights passes it.
+  static constexpr int kBlockInputs = 1024;
+  static constexpr int kBlockOutputs = 64;
+  static constexpr int kPanelStride = kBlockInputs + 16;
+
+  // Puts a token's inputs in the order in which the format widens weights.
+  static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
+    if (type == Format::kType && count % kStep == 0) {
+      const auto* from = static_cast<const typename Format::Stored*>(row) + first;
+      for (int input = 0; input < count; input += 2 * kLanes) {
+        hn::Store(Format::widen(from + input, 0), kFloats, to + input);
+        hn::Store(Format::widen(from + input, 1), kFloats, to + input + kLanes);
+      }
+      return;
+    }
+    const int padded = round_up(count, kStep);
+    widen_row(row, type, first, count, to);
+    std::fill(to + count, to + padded, 0.0F);
+    if constexpr (Format::kAlternates) {
+      for (int input = 0; input < padded; input += 2 * kLanes) {
+        Floats even;
+        Floats odd;
+        hn::LoadInterleaved2(kFloats, to + input, even, odd);
+        hn::Store(even, kFloats, to + input);
+        hn::Store(odd, kFloats, to + input + kLanes);
+      }
+    }
+  }
+
+  template <int kTokens>
+  static HWY_NOINLINE void run(const TileArguments<Format>& tile) {
+    constexpr int kRows = vectors_at_once(kTokens);
+    const int lines = ceil_div(tile.lines_per_step, kTileVectors / kRows);
+    const std::int64_t stride = tile.stride;
+    Prefetcher& prefetcher = *tile.prefetcher;
+    Floats totals[kTokens][kTileVectors];
+    for (int first_row = 0; first_row < kTileVectors; first_row += kRows) {
+      Floats sums[kTokens][kRows];
+      MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
+        MOEKIT_UNROLL for (int row = 0; row < kRows; ++row) sums[token][row] = hn::Zero(kFloats);
+      }
+      const auto* weights = tile.weights + first_row * stride;
+      const float* const end = tile.panel + tile.depth;
+      for (const float* inputs = tile.panel; inputs < end; inputs += kStep, weights += kStep) {
+        prefetcher.advance(lines);
+        _Pragma("GCC unroll 2") for (int pair = 0; pair < kStep; pair += 2 * kLanes) {
+          MOEKIT_UNROLL for (int half = 0; half < 2; ++half) {
+            Floats widened[kRows];
+            MOEKIT_UNROLL for (int row = 0; row < kRows; ++row) {
+              widened[row] = Format::widen(weights + row * stride + pair, half);
+            }
+            MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
+              const Floats x = hn::Load(kFloats, inputs + token * kPanelStride + pair + half * kLanes);
+              MOEKIT_UNROLL for (int row = 0; row < kRows; ++row) {
+                sums[token][row] = hn::MulAdd(widened[row], x, sums[token][row]);
+              }
+            }
+            // Makes the next half load its weights again: holding them would spill accumulators.
+            asm volatile("" ::: "memory");
+          }
+        }
+      }
+      MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
+        MOEKIT_UNROLL for (int row = 0; row < kRows; ++row) totals[token][first_row + row] = sums[token][row];
+      }
+    }
+    MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
+      add_lane_sums(totals[token], tile.sums + token * kSumsStride);
+    }
+  }
+
+  static HWY_INLINE void finish(float* /*sums*/, int /*outputs*/) {}
+
+ private:
+#if HWY_TARGET == HWY_SCALAR
+  static HWY_INLINE void add_lane_sums(const Floats (&rows)[kTileVectors], float* sums) {
+    MOEKIT_UNROLL for (int row = 0; row < kTileVectors; ++row) sums[row] += hn::GetLane(rows[row]);
+  }
+#else
+  static HWY_INLINE Floats fold(Floats first, Floats second) {
+    return hn::Add(hn::InterleaveLower(kFloats, first, second), hn::InterleaveUpper(kFloats, first, second));
+  }
+
+  template <typename Tag>
+  static HWY_INLINE void add_quads(Tag tag, hn::Vec<Tag> quads, float* sums) {
+    if constexpr (hn::MaxLanes(Tag()) == kTileVectors) {
+      hn::StoreU(hn::Add(hn::LoadU(tag, sums), quads), tag, sums);
+    } else {
+      const hn::Half<Tag> half;
+      add_quads(half, hn::Add(hn::LowerHalf(half, quads), hn::UpperHalf(half, quads)), sums);
+    }
+  }
+
+  // Two folds leave a part of each row's sum in every group of four lanes.
+  static HWY_INLINE void add_lane_sums(const Floats (&rows)[kTileVectors], float* sums) {
+    add_quads(kFloats, fold(fold(rows[0], rows[2]), fold(rows[1], rows[3])), sums);
+  }
+#endif
+};
+
+// For [in, out] weights. Lanes run along the outputs, and each input is broadcast.
+template <WeightFormat Format>
+struct BroadcastTile {
+  static constexpr bool kInputsAdjacent = false;
+  static constexpr int kOutputs = kTileVectors * kLanes;
+  static constexpr int kStep = 4;
+  // Few and long runs: rows a power of two apart compete for the same cache sets.
+  static constexpr int kBlockInputs = 64;
+  static constexpr int kBlockOutputs = 512;
+  static constexpr int kPanelStride = kBlockInputs;
+
+  static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
+    widen_row(row, type, first, count, to);
+    std::fill(to + count, to + round_up(count, kStep), 0.0F);
+  }
+
+  template <int kTokens>
+  static HWY_NOINLINE void run(const TileArguments<Format>& tile) {
+    constexpr int kColumns = vectors_at_once(kTokens);
+    const int lines = ceil_div(tile.lines_per_step, kTileVectors / kColumns);
+    const std::int64_t stride = tile.stride;
+    Prefetcher& prefetcher = *tile.prefetcher;
+    for (int first = 0; first < kOutputs; first += kColumns * kLanes) {
+      Floats sums[kTokens][kColumns];
+      MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
+        MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) sums[token][column] =
+            hn::Zero(kFloats);
+      }
+      const auto* weights = tile.weights + first;
+      const float* const end = tile.panel + tile.depth;
+      for (const float* inputs = tile.panel; inputs < end; inputs += kStep) {
+        prefetcher.advance(lines);
+        MOEKIT_UNROLL for (int input = 0; input < kStep; ++input, weights += stride) {
+          Floats widened[kColumns];
+          MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) {
+            widened[column] = Format::widen(weights + column / 2 * 2 * kLanes, column % 2);
+          }
+          MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
+            const Floats x = splat(inputs[token * kPanelStride + input]);
+            MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) {
+              sums[token][column] = hn::MulAdd(widened[column], x, sums[token][column]);
+            }
+          }
+          // Keeps the next input's loads from starting early, which would spill accumulators.
+          asm volatile("" ::: "memory");
+        }
+      }
+      float* const totals = tile.sums + first;
+      MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
+        MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) {
+          float* total = totals + token * kSumsStride + column * kLanes;
+          hn::Store(hn::Add(hn::Load(kFloats, total), sums[token][column]), kFloats, total);
+        }
+      }
+    }
+  }
+
+  // Puts a token's sums, which follow the format's order, into the order of the outputs.
+  static HWY_INLINE void finish(float* sums, int outputs) {
+    if constexpr (Format::kAlternates) {
+      for (float* pair = sums; pair < sums + outputs; pair += 2 * kLanes) {
+        hn::StoreInterleaved2(hn::Load(kFloats, pair), hn::Load(kFloats, pair + kLanes), kFloats, pair);
+      }
+    }
+  }
+};
+
+}  // namespace moekit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
