@@ -2,5 +2,7 @@
 
 int main(int argc, char** argv) {
   moekit::cli::Program program;
+  moekit::cli::add_bench(program);
+  moekit::cli::add_info(program);
   return static_cast<int>(program.run(argc, argv));
 }

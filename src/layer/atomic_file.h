@@ -17,6 +17,9 @@ class AtomicFile {
   // Without a `commit`, the old file stays as it was.
   ~AtomicFile();
 
+  // False for a pipe or a device, where what is written cannot be taken back.
+  [[nodiscard]] bool replaces() const { return !temporary_.empty(); }
+
   void write(std::string_view bytes);
   void commit();
 

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "moekit/spec.h"
+
+namespace moekit::bench {
+
+// How the weights lie in memory. By default a matrix is [out, in], with the gate's rows first.
+struct Layout {
+  bool transposed = false;
+  bool interleaved = false;
+
+  static Layout parse(std::string_view name);
+  [[nodiscard]] std::string_view name() const;
+  bool operator==(const Layout&) const = default;
+};
+
+// A layer as a user asks for it. What is set here overrides the model.
+struct ShapeRequest {
+  // A preset's name, a config.json or its folder.
+  std::optional<std::string> model{};
+  std::optional<std::int64_t> experts{};
+  std::optional<std::int64_t> top_k{};
+  std::optional<std::int64_t> hidden{};
+  std::optional<std::int64_t> inter{};
+  std::optional<std::string> activation{};
+  std::optional<std::string> format{};
+  std::string layout = "default";
+  bool bias = false;
+  std::int64_t tp = 1;
+  std::int64_t ep = 1;
+};
+
+// The routed experts that the first rank holds.
+struct Shape {
+  LayerSpec spec;
+  // The ids that tokens choose among, on all ranks.
+  int routed_ids = 0;
+  Layout layout{};
+  bool bias = false;
+  // Where it came from. `model` is empty if only sizes were given.
+  std::string model{};
+  std::string quantization{};
+  int tp = 1;
+  int ep = 1;
+
+  // The rows of an expert's first matrix: those of the gate and of the up projection.
+  [[nodiscard]] std::int64_t first_rows() const;
+  [[nodiscard]] std::int64_t expert_bytes() const;
+  [[nodiscard]] std::string describe() const;
+};
+
+// Throws InvalidInput if the request is incomplete or contradicts itself.
+Shape resolve(const ShapeRequest& request);
+
+}  // namespace moekit::bench

@@ -1,0 +1,23 @@
+#include "cli/shape_options.h"
+
+namespace moekit::cli {
+
+void ShapeOptions::add_to(const Command& command) {
+  command.option({"--model", "A preset (see `moekit models`), or a config.json; other options override it"},
+                 shape.model);
+  command.option({"--experts", "Routed experts, on all ranks"}, shape.experts);
+  command.option({"--top-k", "Experts for each token"}, shape.top_k);
+  command.option({"--hidden", "The width of the experts' input and output"}, shape.hidden);
+  command.option({"--inter", "An expert's intermediate size, on all ranks"}, shape.inter);
+  command.option({"--tp", "Take one of this many shards of the intermediate size"}, shape.tp);
+  command.option({"--ep", "Take one of this many shards of the experts"}, shape.ep);
+  command.option({"--format", "The weights' format (default: the model's type, or bf16)"}, shape.format);
+  command.option({"--activation", "As relu2 or step_swiglu:limit=7 (default: the model's, or swiglu)"},
+                 shape.activation);
+  command.option({"--layout", "default, transposed, interleaved or transposed_interleaved"}, shape.layout);
+  command.flag({"--bias", "Add biases to both GEMMs"}, shape.bias);
+  command.option({"--tokens", "Token counts, separated by commas (default: 1,8,64,512)"}, tokens);
+  command.option({"--device", "cpu, cuda or cuda:N (default: the first GPU, or else the CPU)"}, device_name);
+}
+
+}  // namespace moekit::cli
