@@ -76,7 +76,10 @@ void Benchmark::add_candidate(const std::string& tactic) {
                                        .tactic = tactic == kAutoTactic ? "" : tactic});
     workspace_bytes_ = std::max(workspace_bytes_, candidate.plan->workspace_bytes());
   } catch (const Unsupported& refusal) {
-    candidate.refusal = refusal.what();
+    // A tactic's own reason is shorter than the plan's, which repeats the layer.
+    const std::vector<TacticInfo> tactics = list_tactics(request_.shape.spec, request_.device);
+    const auto info = std::ranges::find(tactics, tactic, &TacticInfo::name);
+    candidate.refusal = info != tactics.end() && info->refusal ? *info->refusal : refusal.what();
   }
   candidates_.push_back(std::move(candidate));
 }
