@@ -37,7 +37,10 @@ target_link_libraries(moekit PRIVATE fmt::fmt hwy::hwy JsonCpp::JsonCpp OpenMP::
 set_source_files_properties(src/cli/program.cpp src/bench/environment.cpp PROPERTIES
   COMPILE_DEFINITIONS MOEKIT_VERSION="${PROJECT_VERSION}")
 
-include(cmake/Presets.cmake)
+include(cmake/Presets.cmake)# The CPU kernels need every vector register, so the compiler must not borrow any for scalar code.
+file(GLOB cpu_kernel_sources CONFIGURE_DEPENDS src/cpu/formats/*.cpp)
+set_source_files_properties(${cpu_kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
+
 include(cmake/Cuda.cmake)
 target_compile_definitions(moekit PRIVATE MOEKIT_WITH_CUDA=$<BOOL:${MOEKIT_WITH_CUDA}>)
 
