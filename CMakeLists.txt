@@ -4,6 +4,7 @@ project(moekit VERSION 0.1.0 LANGUAGES CXX)
 set(MOEKIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for whenever nvcc is found")
 option(MOEKIT_PROGRAM "Build the moekit program" ON)
 option(MOEKIT_TESTS "Build the tests" OFF)
+option(MOEKIT_PYTHON "Build the Python package" OFF)
 option(MOEKIT_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -58,6 +59,10 @@ if(MOEKIT_PROGRAM)
   target_link_libraries(moekit_program PRIVATE moekit_internal CLI11::CLI11)
   # Optimising CLI11 takes longer than all the time that it could ever save.
   set_source_files_properties(src/cli/program.cpp PROPERTIES COMPILE_OPTIONS -O0)
+endif()
+
+if(MOEKIT_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(MOEKIT_TESTS)

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace moekit::python {
+
+void bind_experts(nanobind::module_& module);
+void bind_routing(nanobind::module_& module);
+
+}  // namespace moekit::python

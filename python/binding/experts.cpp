@@ -1,0 +1,133 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "arguments.h"
+#include "bind.h"
+#include "layer/check.h"
+#include "moekit/reference.h"
+#include "plan_cache.h"
+#include "stored_weights.h"
+
+namespace moekit::python {
+namespace {
+
+using namespace nb::literals;
+
+constexpr std::string_view kFunction = "fused_experts";
+
+// Cached plans, which own the names, are never destroyed.
+thread_local std::optional<std::string_view> last_kernel;
+
+// One checked call, between the question for its workspace and its run.
+struct ExpertsCall {
+  CachedPlan* cached;
+  ExpertWeights weights;
+  Batch batch;
+  void* stream;
+  // Some are temporary copies that only this call holds.
+  std::array<Array, 11> owners;
+
+  [[nodiscard]] const Plan& plan() const { return cached->plan; }
+
+  void run(std::uintptr_t workspace, int threads) const {
+    std::unique_lock lock(cached->enqueuing, std::defer_lock);
+    if (plan().device().kind == Device::Kind::cuda) lock.lock();
+    last_kernel = on_behalf_of(kFunction, [&] {
+      return plan().run(weights, batch,
+                        {.workspace = as_pointer(workspace), .stream = stream, .threads = threads});
+    });
+  }
+
+  [[nodiscard]] std::string_view kernel() const {
+    return on_behalf_of(kFunction, [&] { return plan().tactic_for(weights, batch); });
+  }
+
+  [[nodiscard]] nb::dict tactics() const {
+    nb::dict refusals;
+    for (const TacticInfo& tactic : list_tactics(plan().spec(), plan().device())) {
+      refusals[tactic.name.c_str()] = tactic.refusal;
+    }
+    return refusals;
+  }
+};
+
+// The arguments are flat and positional, since each Python object made on the way would add to every call.
+ExpertsCall prepare(const Array& x, const Array& w_gate_up, const Array& w_down, const Array& topk_ids,
+                    const Array& topk_weights, const Array& y, const Array& addend, const Array& b_gate_up,
+                    const Array& b_down, const Array& w_up, const Array& b_up, std::string_view activation,
+                    bool transposed, bool interleaved, bool weight_on_input, std::int64_t first_expert,
+                    std::int64_t first_identity, std::int64_t identity_count, std::string_view tactic,
+                    std::int64_t chunk_tokens, std::uintptr_t stream) {
+  return on_behalf_of(kFunction, [&] {
+    const Arguments arguments("x", x);
+    const Batch batch{.x = arguments.view("x", x),
+                      .topk_ids = arguments.view("topk_ids", topk_ids),
+                      .topk_weights = arguments.view("topk_weights", topk_weights),
+                      .y = arguments.view("y", y),
+                      .addend = arguments.view("addend", addend)};
+    const StoredWeights stored{
+        .gate_up = {arguments.view("w_gate_up", w_gate_up), arguments.view("b_gate_up", b_gate_up)},
+        .up = {arguments.view("w_gate_up[1]", w_up), arguments.view("b_gate_up[1]", b_up)},
+        .down = {arguments.view("w_down", w_down), arguments.view("b_down", b_down)},
+        .transposed = transposed,
+        .order = interleaved ? GateUpOrder::interleaved : GateUpOrder::gate_first};
+    if (batch.x.rank != 2) fail("x must be [tokens, hidden], got {}", batch.x.shape_text());
+    if (batch.topk_ids.rank != 2) {
+      fail("topk_ids must be [{}, top_k], got {}", batch.tokens(), batch.topk_ids.shape_text());
+    }
+    check_range("the width of topk_ids", batch.topk_ids.shape[1], 1, kMaxTopK);
+
+    LayerFields fields{
+        .top_k = static_cast<int>(batch.topk_ids.shape[1]),
+        .activation = Activation::parse(activation),
+        .first_expert = as_int("first_expert", first_expert),
+        .identity_ids = {as_int("identity_ids", first_identity), as_int("identity_ids", identity_count)},
+        .weight_on_input = weight_on_input};
+    stored.describe(batch.x, fields);
+    return ExpertsCall{
+        &cached_plan(LayerSpec(fields), arguments.device(), as_pointer(stream), tactic, chunk_tokens),
+        stored.views(fields.activation),
+        batch,
+        as_pointer(stream),
+        {x, w_gate_up, w_down, topk_ids, topk_weights, y, addend, b_gate_up, b_down, w_up, b_up}};
+  });
+}
+
+std::vector<double> activate_each(std::string_view name, const std::vector<double>& gate,
+                                  std::vector<double> up) {
+  const Activation activation = Activation::parse(name);
+  for (std::size_t index = 0; index < up.size(); ++index) {
+    up[index] = reference::activate(activation, gate.at(index), up[index]);
+  }
+  return up;
+}
+
+}  // namespace
+
+void bind_experts(nb::module_& module) {
+  nb::class_<ExpertsCall>(module, "ExpertsCall")
+      .def("workspace_bytes",
+           [](const ExpertsCall& call) { return call.plan().workspace_bytes(call.batch.tokens()); })
+      .def("run", &ExpertsCall::run, nb::call_guard<nb::gil_scoped_release>())
+      .def("layer", [](const ExpertsCall& call) { return call.plan().spec().describe(); })
+      .def("kernel", &ExpertsCall::kernel)
+      .def("tactics", &ExpertsCall::tactics);
+  module.def("prepare_experts", &prepare, "x"_a, "w_gate_up"_a, "w_down"_a, "topk_ids"_a, "topk_weights"_a,
+             "y"_a, "addend"_a.none(), "b_gate_up"_a.none(), "b_down"_a.none(), "w_up"_a.none(),
+             "b_up"_a.none(), "activation"_a, "transposed"_a, "interleaved"_a, "weight_on_input"_a,
+             "first_expert"_a, "first_identity"_a, "identity_count"_a, "tactic"_a, "chunk_tokens"_a,
+             "stream"_a);
+  module.def("last_kernel", [] { return last_kernel; });
+  module.def("activate", &activate_each);
+  module.def("is_gated", [](std::string_view activation) { return Activation::parse(activation).gated(); });
+  module.attr("default_chunk_tokens") = kDefaultChunkTokens;
+}
+
+}  // namespace moekit::python

@@ -1,0 +1,24 @@
+"""Mixture-of-experts layers for PyTorch, on NVIDIA GPUs and CPUs."""
+
+from moekit import _core
+from moekit._experts import Explanation, explain, fused_experts, last_kernel
+from moekit._moe import MoE
+from moekit._routing import route
+from moekit._sort import SortedSlots, sort_by_expert
+from moekit._transformers import interface as _transformers_interface
+from moekit._transformers.patch import patch
+
+__version__ = _core.version
+__all__ = [
+    "Explanation",
+    "MoE",
+    "SortedSlots",
+    "explain",
+    "fused_experts",
+    "last_kernel",
+    "patch",
+    "route",
+    "sort_by_expert",
+]
+
+_transformers_interface.register()

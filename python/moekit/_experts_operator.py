@@ -1,0 +1,83 @@
+"""The operators behind `fused_experts`. Their arguments are flat, and their tokens lie in one dimension."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moekit import _core
+from moekit._operator import define, define_with_autograd
+from moekit._tensors import capsule, current_stream, optional_capsule, with_adjacent_columns
+
+# With `w_up`, `w_gate_up` and `b_gate_up` hold the gate alone.
+_SCHEMA = """(
+    Tensor x, Tensor w_gate_up, Tensor w_down, Tensor topk_ids, Tensor topk_weights, str activation,
+    Tensor? addend=None, Tensor? b_gate_up=None, Tensor? b_down=None, Tensor? w_up=None, Tensor? b_up=None,
+    bool transposed=False, bool interleaved=False, bool weight_on_input=False, int first_expert=0,
+    int first_identity=0, int identity_count=0, str? tactic=None, int? chunk_tokens=None
+) -> Tensor"""
+
+
+def prepare(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    activation: str,
+    addend: Tensor | None = None,
+    b_gate_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    w_up: Tensor | None = None,
+    b_up: Tensor | None = None,
+    transposed: bool = False,
+    interleaved: bool = False,
+    weight_on_input: bool = False,
+    first_expert: int = 0,
+    first_identity: int = 0,
+    identity_count: int = 0,
+    tactic: str | None = None,
+    chunk_tokens: int | None = None,
+) -> tuple[_core.ExpertsCall, Tensor]:
+    """Checks a call and allocates its output. The call keeps its tensors alive."""
+    y = torch.empty_like(x, memory_format=torch.contiguous_format)
+    call = _core.prepare_experts(
+        capsule(with_adjacent_columns(x)),
+        capsule(w_gate_up),
+        capsule(w_down),
+        capsule(with_adjacent_columns(topk_ids)),
+        capsule(with_adjacent_columns(topk_weights)),
+        capsule(y),
+        None if addend is None else capsule(with_adjacent_columns(addend)),
+        optional_capsule(b_gate_up),
+        optional_capsule(b_down),
+        optional_capsule(w_up),
+        optional_capsule(b_up),
+        activation,
+        transposed,
+        interleaved,
+        weight_on_input,
+        first_expert,
+        first_identity,
+        identity_count,
+        tactic or "",
+        _core.default_chunk_tokens if chunk_tokens is None else chunk_tokens,
+        current_stream(x),
+    )
+    return call, y
+
+
+def _kernel(*arguments: Any) -> Tensor:
+    call, y = prepare(*arguments)
+    # The allocator reuses this on the same stream only, and keeps it for a graph that is being captured.
+    workspace = torch.empty(call.workspace_bytes(), dtype=torch.uint8, device=y.device)
+    call.run(workspace.data_ptr(), torch.get_num_threads())
+    return y
+
+
+def _fake(x: Tensor, **_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+with_autograd = define_with_autograd("fused_experts", _SCHEMA, _kernel, _fake)
+no_grad = define("fused_experts_no_grad", _SCHEMA, _kernel, _fake)

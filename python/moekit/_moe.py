@@ -1,0 +1,197 @@
+"""A whole MoE block as a torch module."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moekit import _core
+from moekit._experts import fused_experts
+from moekit._routing import route
+
+
+class Experts(nn.Module):
+    """Stacked expert weights, in the default layout of `fused_experts`."""
+
+    def __init__(
+        self, experts: int, hidden: int, inter: int, activation: str, bias: bool, **factory: Any
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        rows = 2 * inter if _core.is_gated(activation) else inter
+        self.w_gate_up = nn.Parameter(torch.empty(experts, rows, hidden, **factory))
+        self.w_down = nn.Parameter(torch.empty(experts, hidden, inter, **factory))
+        self.b_gate_up = nn.Parameter(torch.empty(experts, rows, **factory)) if bias else None
+        self.b_down = nn.Parameter(torch.empty(experts, hidden, **factory)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Starts each expert as `nn.Linear` starts."""
+        for weight, bias in ((self.w_gate_up, self.b_gate_up), (self.w_down, self.b_down)):
+            bound = weight.shape[2] ** -0.5
+            nn.init.uniform_(weight, -bound, bound)
+            if bias is not None:
+                nn.init.uniform_(bias, -bound, bound)
+
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, **options: Any) -> Tensor:
+        return fused_experts(
+            x,
+            self.w_gate_up,
+            self.w_down,
+            topk_ids,
+            topk_weights,
+            self.activation,
+            b_gate_up=self.b_gate_up,
+            b_down=self.b_down,
+            **options,
+        )
+
+    def extra_repr(self) -> str:
+        experts, hidden, inter = self.w_down.shape
+        return (
+            f"{experts=}, {hidden=}, {inter=}, activation={self.activation}, bias={self.b_down is not None}"
+        )
+
+
+class MoE(nn.Module):
+    """A router and its experts, with an optional shared expert and latent projections.
+
+    Args:
+        experts: The number of routed experts.
+        top_k: How many each token takes.
+        hidden: The width of the input and the output.
+        inter: A routed expert's intermediate size.
+        activation: As for `fused_experts`.
+        routing: A method of `route`; `renormalize`, `scale`, `groups` and `kept_groups` go there too.
+        router_bias: The router's linear layer has a bias.
+        selection_bias: Adds an fp32 buffer of that name, which steers the choice alone.
+        identity_experts: Further router outputs, whose slots add `weight · x`.
+        weight_on_input: The routing weight multiplies an expert's input, not its output.
+        bias: The experts, the shared one too, have biases.
+        shared_inter: The intermediate size of a dense MLP that every token takes. `scale` leaves it alone.
+        shared_gated: That MLP's output is multiplied by `sigmoid(shared_gate(x))`.
+        latent: The routed experts work at this width, between `latent_in` and `latent_out`.
+        latent_norm_eps: Their sum is RMS-normalised before `latent_out`, with this epsilon.
+    """
+
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        experts: int,
+        top_k: int,
+        hidden: int,
+        inter: int,
+        activation: str = "swiglu",
+        *,
+        routing: str = "renormalize",
+        renormalize: bool | None = None,
+        scale: float = 1.0,
+        groups: int = 1,
+        kept_groups: int | None = None,
+        router_bias: bool = False,
+        selection_bias: bool = False,
+        identity_experts: int = 0,
+        weight_on_input: bool = False,
+        bias: bool = False,
+        shared_inter: int | None = None,
+        shared_gated: bool = False,
+        latent: int | None = None,
+        latent_norm_eps: float | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _require_positive(
+            experts=experts, hidden=hidden, inter=inter, shared_inter=shared_inter, latent=latent
+        )
+        if identity_experts < 0:
+            raise ValueError(f"MoE: identity_experts cannot be negative, got {identity_experts}")
+        if shared_gated and shared_inter is None:
+            raise ValueError("MoE: shared_gated needs shared_inter")
+        if latent_norm_eps is not None and latent is None:
+            raise ValueError("MoE: latent_norm_eps needs latent")
+        outputs = experts + identity_experts
+        # Refuses bad settings before any weight is allocated.
+        _core.Routing(outputs, top_k, routing, renormalize, scale, groups, kept_groups, None, 0)
+
+        self.top_k = top_k
+        self.routing = routing
+        self.renormalize = renormalize
+        self.scale = scale
+        self.groups = groups
+        self.kept_groups = kept_groups
+        self.identity_ids = range(experts, outputs) if identity_experts else None
+        self.weight_on_input = weight_on_input
+
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.router = nn.Linear(hidden, outputs, bias=router_bias, **factory)
+        self.register_buffer(
+            "selection_bias",
+            torch.zeros(outputs, device=device, dtype=torch.float32) if selection_bias else None,
+        )
+        self.experts = Experts(experts, latent or hidden, inter, activation, bias, **factory)
+        self.shared = Experts(1, hidden, shared_inter, activation, bias, **factory) if shared_inter else None
+        self.shared_gate = nn.Linear(hidden, 1, bias=False, **factory) if shared_gated else None
+        self.latent_in = nn.Linear(hidden, latent, bias=False, **factory) if latent else None
+        self.latent_norm = (
+            nn.RMSNorm(latent, latent_norm_eps, **factory) if latent and latent_norm_eps is not None else None
+        )
+        self.latent_out = nn.Linear(latent, hidden, bias=False, **factory) if latent else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Maps `[..., hidden]`, in the parameters' type, to the same shape."""
+        if x.dim() == 0 or x.shape[-1] != self.router.in_features:
+            raise ValueError(f"MoE: x must be [..., {self.router.in_features}], got {list(x.shape)}")
+        ids, weights = route(
+            _fp32_linear(self.router, x),
+            self.top_k,
+            self.routing,
+            renormalize=self.renormalize,
+            scale=self.scale,
+            groups=self.groups,
+            kept_groups=self.kept_groups,
+            selection_bias=self.selection_bias,
+        )
+        options = {"identity_ids": self.identity_ids, "weight_on_input": self.weight_on_input}
+        y: Tensor
+        if self.latent_in is None or self.latent_out is None:
+            y = self.experts(x, ids, weights, **options)
+        else:
+            # The casts undo autocast's.
+            y = self.experts(self.latent_in(x).to(x.dtype), ids, weights, **options)
+            y = self.latent_out(y if self.latent_norm is None else self.latent_norm(y)).to(x.dtype)
+        if self.shared is not None:
+            only_expert = ids.new_zeros((*x.shape[:-1], 1))
+            if self.shared_gate is None:
+                gate = weights.new_ones(only_expert.shape)
+            else:
+                gate = _fp32_linear(self.shared_gate, x).sigmoid()
+            y = self.shared(x, only_expert, gate, addend=y)
+        return y
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.top_k}, routing={self.routing}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
+        # `.bfloat16()` must not round the selection bias, whose small differences decide the choice.
+        exact = self.selection_bias
+        super()._apply(fn, recurse)
+        if exact is not None and self.selection_bias is not None and self.selection_bias.dtype != exact.dtype:
+            self.selection_bias = exact.to(self.selection_bias.device)
+        return self
+
+
+def _require_positive(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and size < 1:
+            raise ValueError(f"MoE: {name} must be positive, got {size}")
+
+
+def _fp32_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """Logits rounded to 16 bits would tie often, and change the choice."""
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        return nn.functional.linear(
+            x.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
+        )

@@ -1,0 +1,1 @@
+"""The adapter for transformers. Nothing here imports transformers, which is optional and slow to load."""
