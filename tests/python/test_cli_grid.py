@@ -1,0 +1,96 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+SIZES = ("experts", "top_k", "hidden", "inter")
+
+
+def grid(*arguments):
+    command = [sys.executable, ROOT / "benchmarks/grid.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+def save_results(folder, speed_of, device="NVIDIA H100 80GB HBM3"):
+    """One file a cell, with a row for each tactic in `speed_of(cell)`, that many times as fast as the peer."""
+    with (ROOT / "benchmarks/data/h100_peers.csv").open() as file:
+        cells = [cell for cell in csv.DictReader(file) if cell["format"] == "bf16"]
+    for cell in cells:
+        shape, tokens = {size: int(cell[size]) for size in SIZES}, int(cell["tokens"])
+        weights = 3 * shape["hidden"] * shape["inter"]
+        rows = [
+            {
+                "tokens": tokens,
+                "tactic": tactic,
+                "kernel": "sm90.any",
+                "status": "ok" if speed else "failed",
+                "format": "bf16",
+                "activation": "swiglu",
+                "time_us": float(cell["best_peer_us"]) / speed if speed else None,
+                "flops": 2 * tokens * shape["top_k"] * weights,
+                "bytes": 2 * float(cell["experts_touched"]) * weights + 4 * tokens * shape["hidden"],
+            }
+            for tactic, speed in speed_of((cell["shape"], tokens)).items()
+        ]
+        report = {
+            "format_version": 1,
+            "environment": {"device_name": device},
+            "shape": {**shape, "layout": "default", "bias": False, "ep": 1},
+            "method": {"hot": 0},
+            "results": rows,
+        }
+        (folder / f"{cell['shape']}-{tokens}.json").write_text(json.dumps(report))
+
+
+def test_the_peers_own_times_give_their_recorded_shares(tmp_path):
+    save_results(tmp_path, lambda _: {"auto": 1})
+    process = grid("--load", tmp_path, "--markdown")
+    assert process.returncode == 0
+    assert "| qwen3_30b | 1 | sm90.any | 37.0 | 0.64 | vllm | 0.64 | 1.00× |" in process.stdout
+    assert "| 16384 | 6 | 0.56 | 0.56 | 1.00× |" in process.stdout
+    assert "The first step holds" in process.stdout
+
+
+@pytest.mark.parametrize(
+    ("speed_of", "verdict", "code"),
+    [
+        (lambda _: {"auto": 0.85}, "does not hold", 0),
+        (lambda cell: {"auto": 0.6 if cell == ("mixtral", 8) else 2}, "does not hold", 0),
+        (lambda _: {"auto": 0.5, "sm90": 2}, "does not hold with the automatic choice", 0),
+        (lambda _: {"sm80": 0.5, "sm90": 2}, "holds with the fastest tactic", 0),
+        (lambda cell: {"auto": 0 if cell == ("mixtral", 8) else 2}, "not judged: 35 of the 36", 1),
+    ],
+)
+def test_the_verdict(tmp_path, speed_of, verdict, code):
+    save_results(tmp_path, speed_of)
+    process = grid("--load", tmp_path)
+    assert verdict in process.stdout
+    assert process.returncode == code
+
+
+def test_another_card_is_not_judged(tmp_path):
+    save_results(tmp_path, lambda _: {"auto": 2}, device="NVIDIA H200")
+    assert "not judged: the device is NVIDIA H200" in grid("--load", tmp_path).stdout
+
+
+def test_a_saved_run_reads_back_the_same(tmp_path):
+    cell = ["--shapes", "qwen3_30b", "--tokens", "64"]
+    run = grid(*cell, "--save", tmp_path, "--", "--device", "cpu", "--time-ms", "1", "--hot", "1")
+    assert run.returncode == 0, run.stderr
+    assert " cpu." in run.stdout
+    assert grid(*cell, "--load", tmp_path).stdout == run.stdout
+
+    refused = grid(*cell, "--save", tmp_path, "--tactic", "unknown")
+    assert (refused.returncode, refused.stdout) == (2, "")
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"format_version": 99}', "[" * 100_000], ids=range(5))
+def test_a_file_of_another_kind_is_refused_by_name(tmp_path, text):
+    (tmp_path / "other.json").write_text(text)
+    process = grid("--load", tmp_path)
+    assert process.returncode == 2
+    assert "other.json is not from" in process.stderr
