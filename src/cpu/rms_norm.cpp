@@ -1,9 +1,8 @@
 #include "cpu/rms_norm.h"
 
-#include <omp.h>
-
 #include <cmath>
 
+#include "cpu/tasks.h"
 #include "layer/scalar.h"
 
 namespace moekit::cpu {
@@ -11,8 +10,7 @@ namespace moekit::cpu {
 void rms_norm(const RmsNorm& norm, const Execution& execution) {
   constexpr std::int64_t kElementsWorthThreads = 16384;
   const std::int64_t width = norm.x.shape[1];
-  const int threads = execution.threads > 0 ? execution.threads : omp_get_max_threads();
-#pragma omp parallel for num_threads(threads) if (norm.x.elements() > kElementsWorthThreads)
+#pragma omp parallel for num_threads(thread_count(execution)) if (norm.x.elements() > kElementsWorthThreads)
   for (std::int64_t token = 0; token < norm.x.shape[0]; ++token) {
     const auto input = [&](std::int64_t column) {
       return load_float(norm.x.data, norm.x.dtype, token * norm.x.strides[0] + column);

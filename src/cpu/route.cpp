@@ -1,9 +1,8 @@
 #include "cpu/route.h"
 
-#include <omp.h>
-
 #include <array>
 
+#include "cpu/tasks.h"
 #include "layer/scalar.h"
 #include "layer/token_router.h"
 
@@ -37,8 +36,8 @@ struct OneThread {
 void route(const Routing& routing, const RouteTensors& tensors, const Execution& execution) {
   using Router = TokenRouter<OneThread>;
   constexpr std::int64_t kLogitsWorthThreads = 4096;
-  const int threads = execution.threads > 0 ? execution.threads : omp_get_max_threads();
-#pragma omp parallel for num_threads(threads) if (tensors.logits.elements() > kLogitsWorthThreads)
+#pragma omp parallel for num_threads(thread_count(execution)) if (tensors.logits.elements() > \
+                                                                  kLogitsWorthThreads)
   for (std::int64_t token = 0; token < tensors.logits.shape[0]; ++token) {
     std::array<RankKey, Router::scratch_words(kMaxRouterOutputs, kMaxGroups)> scratch;
     Router(routing, tensors, token, scratch.data()).run();
