@@ -1,0 +1,51 @@
+# make run     builds build/moekit, then times and checks a real model's layer on the best device here
+# make test    builds everything and runs the tests
+# make lint    checks the format, then runs clang-tidy, ruff and mypy
+# make format  rewrites the sources in the project's format
+#
+# Each installs what it lacks: Debian or Ubuntu packages, and Python packages in .venv.
+
+# More options for CMake, such as -DMOEKIT_CUDA=OFF.
+CMAKE_ARGS ?=
+# An environment other than .venv is used as it is.
+VENV ?= .venv
+
+PYTHON := $(abspath $(VENV))/bin/python
+# Where NVIDIA's packages put nvcc.
+export PATH := $(PATH):/usr/local/cuda/bin
+
+.NOTPARALLEL:
+.PHONY: program run build test lint format clean test-tools lint-tools
+
+program:
+	@bash scripts/install_packages.sh program
+	cmake --preset default $(CMAKE_ARGS)
+	cmake --build build --target moekit_program
+
+run: program
+	build/moekit bench --model qwen3_30b --tokens 1,8,64
+
+build: test-tools
+	cmake --preset test -DPython_EXECUTABLE="$(PYTHON)" $(CMAKE_ARGS)
+	cmake --build build
+
+test: build
+	ctest --test-dir build --output-on-failure
+	PYTHONPATH="$(CURDIR)/build/python" "$(PYTHON)" -m pytest
+
+lint: build lint-tools
+	bash scripts/lint.sh check "$(PYTHON)"
+
+format: lint-tools
+	bash scripts/lint.sh format "$(PYTHON)"
+
+clean:
+	rm -rf build
+
+test-tools:
+	@bash scripts/install_packages.sh program test python
+	@$(if $(filter .venv,$(VENV)),python3 scripts/make_venv.py test)
+
+lint-tools:
+	@bash scripts/install_packages.sh lint python
+	@$(if $(filter .venv,$(VENV)),python3 scripts/make_venv.py dev)
