@@ -21,17 +21,10 @@ def bench(*arguments):
     return json.loads(process.stdout)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def on_device(request):
-    if request.param == "cuda" and "\ncuda:0" not in moekit("info").stdout:
-        pytest.skip("the program finds no GPU")
-    return ["--device", request.param]
-
-
-def test_a_row_has_a_checked_time_and_its_rates(on_device):
-    report = bench(*SMALL, *on_device, "--tokens", "1,64")
+def test_a_row_has_a_checked_time_and_its_rates(device):
+    report = bench(*SMALL, "--device", device, "--tokens", "1,64")
     assert (report["format_version"], report["complete"]) == (1, True)
-    assert report["environment"]["device"].startswith(on_device[1])
+    assert report["environment"]["device"].startswith(device)
     assert [row["tokens"] for row in report["results"]] == [1, 64]
     row = report["results"][0]
     assert (row["status"], row["format"], row["activation"]) == ("ok", "bf16", "swiglu")
@@ -44,8 +37,8 @@ def test_a_row_has_a_checked_time_and_its_rates(on_device):
     assert row["weight_copies"] * row["bytes"] >= 2 * report["environment"]["cache_bytes"]
 
 
-def test_every_tactic_gets_a_time_or_a_reason(on_device):
-    rows = bench(*SMALL, *on_device, "--tokens", "8", "--tactic", "all")["results"]
+def test_every_tactic_gets_a_time_or_a_reason(device):
+    rows = bench(*SMALL, "--device", device, "--tokens", "8", "--tactic", "all")["results"]
     assert len(rows) > 1
     for row in rows:
         if row["status"] == "ok":
@@ -64,9 +57,9 @@ def test_every_tactic_gets_a_time_or_a_reason(on_device):
         ("transposed_interleaved", "bf16", "clamped_swiglu:alpha=1.702,beta=1,limit=7"),
     ],
 )
-def test_options_reach_the_result(on_device, layout, weight_format, activation):
+def test_options_reach_the_result(device, layout, weight_format, activation):
     options = ["--layout", layout, "--format", weight_format, "--activation", activation, "--bias"]
-    report = bench(*SMALL, *on_device, *options, "--tokens", "8")
+    report = bench(*SMALL, "--device", device, *options, "--tokens", "8")
     (row,) = report["results"]
     assert (row["status"], row["format"], row["activation"]) == ("ok", weight_format, activation)
     assert (report["shape"]["layout"], report["shape"]["bias"]) == (layout, True)

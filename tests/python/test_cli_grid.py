@@ -16,7 +16,7 @@ def grid(*arguments):
 
 
 def save_results(folder, speed_of, device="NVIDIA H100 80GB HBM3"):
-    """One file a cell, with a row for each tactic in `speed_of(cell)`, that many times as fast as the peer."""
+    """Writes a file for each cell. `speed_of(cell)` maps each tactic to its speed against the peer."""
     with (ROOT / "benchmarks/data/h100_peers.csv").open() as file:
         cells = [cell for cell in csv.DictReader(file) if cell["format"] == "bf16"]
     for cell in cells:
