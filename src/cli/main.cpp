@@ -4,5 +4,6 @@ int main(int argc, char** argv) {
   moekit::cli::Program program;
   moekit::cli::add_bench(program);
   moekit::cli::add_info(program);
+  moekit::cli::add_models(program);
   return static_cast<int>(program.run(argc, argv));
 }
