@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from moekit import _core, _experts_operator
-from moekit._operator import tracks_gradient
 from moekit._tensors import flatten_tokens
 
 
@@ -55,8 +54,7 @@ def fused_experts(
         x, w_gate_up, w_down, topk_ids, topk_weights, activation, b_gate_up, b_down, transposed, interleaved,
         first_expert, identity_ids, weight_on_input, addend, tactic, chunk_tokens,
     )  # fmt: skip
-    tracked = tracks_gradient("fused_experts", arguments)
-    y: Tensor = (_experts_operator.with_autograd if tracked else _experts_operator.no_grad)(*arguments)
+    y: Tensor = _experts_operator.run(*arguments)
     return y if x.dim() == 2 else y.view(x.shape)
 
 

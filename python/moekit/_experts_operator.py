@@ -1,4 +1,4 @@
-"""The operators behind `fused_experts`. Their arguments are flat, and their tokens lie in one dimension."""
+"""The operator behind `fused_experts`. Its arguments are flat, and its tokens lie in one dimension."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moekit import _core
-from moekit._operator import define, define_with_autograd
+from moekit._operator import define
 from moekit._tensors import capsule, current_stream, optional_capsule, with_adjacent_columns
 
 # With `w_up`, `w_gate_up` and `b_gate_up` hold the gate alone.
@@ -40,7 +40,7 @@ def prepare(
     chunk_tokens: int | None = None,
 ) -> tuple[_core.ExpertsCall, Tensor]:
     """Checks a call and allocates its output. The call keeps its tensors alive."""
-    y = torch.empty_like(x, memory_format=torch.contiguous_format)
+    y = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
     call = _core.prepare_experts(
         capsule(with_adjacent_columns(x)),
         capsule(w_gate_up),
@@ -70,7 +70,7 @@ def prepare(
 def _kernel(*arguments: Any) -> Tensor:
     call, y = prepare(*arguments)
     # The allocator reuses this on the same stream only, and keeps it for a graph that is being captured.
-    workspace = torch.empty(call.workspace_bytes(), dtype=torch.uint8, device=y.device)
+    workspace = y.new_empty((call.workspace_bytes() // y.itemsize + 1,))
     call.run(workspace.data_ptr(), torch.get_num_threads())
     return y
 
@@ -79,5 +79,4 @@ def _fake(x: Tensor, **_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-with_autograd = define_with_autograd("fused_experts", _SCHEMA, _kernel, _fake)
-no_grad = define("fused_experts_no_grad", _SCHEMA, _kernel, _fake)
+run = define("fused_experts", _SCHEMA, _kernel, _fake)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moekit import _core
-from moekit._operator import define, define_with_autograd, tracks_gradient
+from moekit._operator import define
 from moekit._tensors import capsule, current_stream, flatten_tokens, with_adjacent_columns
 
 
@@ -62,7 +62,7 @@ def route(
         logits, top_k, method, renormalize, scale, groups, kept_groups, jitter, fused_shared, selection_bias,
         expert_scale, token_ids, expert_table, shared_gate_logits,
     )  # fmt: skip
-    ids, weights = (_with_autograd if tracks_gradient("route", arguments) else _no_grad)(*arguments)
+    ids, weights = _operator(*arguments)
     if len(tokens) != 1:
         return ids.view(*tokens, ids.shape[1]), weights.view(*tokens, ids.shape[1])
     return ids, weights
@@ -114,5 +114,4 @@ def _kernel(
     return ids, weights
 
 
-_with_autograd = define_with_autograd("route", _SCHEMA, _kernel, _outputs)
-_no_grad = define("route_no_grad", _SCHEMA, _kernel, _outputs)
+_operator = define("route", _SCHEMA, _kernel, _outputs)

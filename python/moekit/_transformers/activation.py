@@ -21,6 +21,12 @@ def activation_of(module: Any) -> str:
     # Reading these here lets the cache, and torch.compile's guards, notice when they differ.
     limit = module.__dict__.get("limit", module.__dict__.get("swiglu_limit"))
     alpha = module.__dict__.get("alpha", module.__dict__.get("swiglu_alpha"))
+    if torch.compiler.is_compiling():
+        # The compiler makes a number symbolic once two layers differ in it.
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        limit = None if limit is None else guard_scalar(limit)
+        alpha = None if alpha is None else guard_scalar(alpha)
     return _remembered(module, type(getattr(module, "act_fn", None)), limit, alpha)
 
 
