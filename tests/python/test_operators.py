@@ -1,0 +1,69 @@
+"""The functions as PyTorch sees them: autograd, fake tensors and torch.compile."""
+
+import pytest
+import torch
+
+import moekit
+from plain_torch import assert_rows_close, plain_experts, random_layer
+
+NO_GRADIENT = "moekit does not compute gradients yet"
+
+
+@pytest.mark.parametrize("name", ["x", "w_gate_up", "w_down", "topk_weights", "addend", "b_down"])
+def test_forward_works_and_backward_raises(name):
+    arguments = random_layer()._asdict() | {"addend": torch.randn(9, 64), "b_down": torch.randn(6, 64)}
+    arguments[name].requires_grad_()
+    y = moekit.fused_experts(**arguments)
+    assert_rows_close(y, plain_experts(**arguments))
+    with pytest.raises(NotImplementedError, match=f"fused_experts: {NO_GRADIENT}"):
+        y.sum().backward()
+
+
+def test_backward_through_route_raises():
+    ids, weights = moekit.route(torch.randn(4, 8, requires_grad=True), 2)
+    assert not ids.requires_grad
+    with pytest.raises(NotImplementedError, match=f"route: {NO_GRADIENT}"):
+        weights.sum().backward()
+
+
+def test_layers_after_frozen_experts_still_train():
+    head = torch.nn.Linear(64, 1)
+    y = moekit.fused_experts(*random_layer())
+    head(y).sum().backward()
+    torch.testing.assert_close(head.weight.grad[0], y.sum(0))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_raises():
+    x, *others = random_layer()
+    with pytest.raises(NotImplementedError, match=NO_GRADIENT):
+        torch.func.jvp(lambda value: moekit.fused_experts(value, *others), (x,), (x,))
+
+
+def test_operators_keep_the_library_rules():
+    layer = random_layer()
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    turned = layer.x.mT.contiguous().mT.requires_grad_()
+    torch.library.opcheck(torch.ops.moekit.fused_experts, (turned, *layer[1:], "swiglu"), test_utils=checks)
+    routing = (turned, 2, "softmax", None, 1.0, 1, None, None, 1, *[None] * 5)
+    torch.library.opcheck(torch.ops.moekit.route, routing, test_utils=checks)
+    torch.library.opcheck(torch.ops.moekit.sort_by_expert, (layer.topk_ids, 6, 0), test_utils=checks)
+
+
+def test_a_whole_block_compiles_once_for_any_length(device):
+    moe = moekit.MoE(8, 2, 64, 32, identity_experts=2, shared_inter=48, shared_gated=True, device=device)
+    torch.compiler.reset()
+    compiled = torch.compile(moe, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in (5, 11):
+            x = torch.randn(3, tokens, 64).to(device)
+            assert_rows_close(compiled(x), moe(x))
+
+
+def test_compiled_forward_works_and_backward_raises():
+    layer = random_layer()
+    layer.w_down.requires_grad_()
+    y = torch.compile(moekit.fused_experts, fullgraph=True)(*layer)
+    assert_rows_close(y, plain_experts(*layer))
+    with pytest.raises(NotImplementedError, match=NO_GRADIENT):
+        y.sum().backward()

@@ -1,0 +1,182 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+import moekit
+from plain_torch import row_errors
+from tiny_models import FAMILIES, moe_block, tiny_model, token_ids
+
+# The experts are within 1e-5 in fp32, and so is the loop that they replace. Later layers add to that.
+FP32_LOGIT_ERROR = 1e-4
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """A tiny model is thousands of tiny operations, each of which would wait for every thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model(input_ids=token_ids(24).to(model.device), use_cache=False).logits
+
+
+def count_layers(model):
+    return sum(name.endswith(".experts") for name, _ in model.named_modules())
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_gives_the_same_logits(name, device, layers_run):
+    # Rounded first, so that the fp32 run is the exact answer for the bf16 ones too.
+    narrow = tiny_model(name, torch.bfloat16).to(device)
+    wide = copy.deepcopy(narrow).float()
+    expected = logits_of(wide)
+    own_error = row_errors(logits_of(narrow), expected).median()
+    layers = count_layers(wide)
+    assert layers > 0
+    assert not layers_run
+
+    assert moekit.patch(wide) == layers
+    assert row_errors(logits_of(wide), expected).max() < FP32_LOGIT_ERROR
+    assert moekit.patch(narrow) == layers
+    # Rounding can change a token's experts, so this holds the median token to the model's own error.
+    assert row_errors(logits_of(narrow), expected).median() < 2 * own_error
+    assert [layer[-4:] for layer in layers_run] == ["fp32"] * layers + ["bf16"] * layers
+    assert moekit.patch(wide) == 0
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "nemotron_h"])
+def test_from_pretrained_takes_the_name(name, tmp_path, layers_run):
+    original = tiny_model(name)
+    original.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="moekit")
+    assert row_errors(logits_of(model), logits_of(original)).max() < FP32_LOGIT_ERROR
+    assert len(layers_run) == count_layers(model)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "llama4", "step3p7", "longcat_flash"])
+def test_a_layer_compiles_whole_without_a_first_call(name, layers_run):
+    model = tiny_model(name)
+    x = torch.randn(1, 5, 64)
+
+    def first_output(block):
+        y = block(x)
+        return y[0] if isinstance(y, tuple) else y
+
+    with torch.no_grad():
+        expected = first_output(moe_block(model, name))
+        moekit.patch(model)
+        block = moe_block(model, name)
+        del block.experts._moekit_activation
+        torch.compiler.reset()
+        y = first_output(torch.compile(block, fullgraph=True, backend="eager"))
+    assert row_errors(y, expected).max() < FP32_LOGIT_ERROR
+    assert len(layers_run) == 1
+
+
+def test_a_changed_limit_is_noticed(layers_run):
+    model = tiny_model("gpt_oss")
+    moekit.patch(model)
+    block = moe_block(model, "gpt_oss")
+    torch.compiler.reset()
+    for run in (block, torch.compile(block, fullgraph=True, backend="eager")):
+        for limit in (2.5, 3.5):
+            block.experts.limit = limit
+            run(torch.randn(1, 5, 64))
+            assert f"clamped_swiglu:alpha=1.702,beta=1,limit={limit}," in layers_run[-1]
+
+
+class Situ(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = 4.0, 25.0
+
+    def forward(self, gate, up):
+        return (
+            self.first * (gate / self.first).tanh() * gate.sigmoid() * self.second * (up / self.second).tanh()
+        )
+
+
+def test_situ_is_recognised(layers_run):
+    model = tiny_model("mixtral")
+    experts = moe_block(model, "mixtral").experts
+    experts.act_fn = Situ()
+    experts._apply_gate = lambda gate_up: experts.act_fn(*gate_up.chunk(2, -1))
+    moekit.patch(model)
+    logits_of(model)
+    assert "situ:gate_cap=4,up_cap=25," in layers_run[-1]
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("gelu", "geglu"), ("gelu_pytorch_tanh", "geglu_tanh")])
+def test_the_two_gelus_are_told_apart(theirs, ours, layers_run):
+    model = tiny_model("mixtral", hidden_act=theirs)
+    moekit.patch(model)
+    logits_of(model)
+    assert f", {ours}," in layers_run[-1]
+
+
+def test_an_undeclared_clamp_is_refused_and_nothing_changes(layers_run):
+    model = tiny_model("mixtral")
+    experts = moe_block(model, "mixtral").experts
+    apply_gate = experts._apply_gate
+    experts._apply_gate = lambda gate_up: apply_gate(gate_up.clamp(max=100))
+    with pytest.raises(
+        NotImplementedError, match="MixtralExperts: its activation .* other values than each of"
+    ):
+        moekit.patch(model)
+    logits_of(model)
+    assert not layers_run
+
+
+def test_a_norm_after_each_expert_is_refused():
+    model = tiny_model("mixtral")
+    model.set_experts_implementation("moekit")
+    moe_block(model, "mixtral").experts.has_post_expert_norm = True
+    with pytest.raises(NotImplementedError, match="normalises each expert's output"):
+        logits_of(model)
+
+
+def test_patch_refuses_experts_that_it_does_not_know():
+    model = torch.nn.ModuleDict({"experts": torch.nn.ModuleList([torch.nn.Linear(4, 4)])})
+    with pytest.raises(NotImplementedError, match=r"layout of model\.experts, a ModuleList"):
+        moekit.patch(model)
+
+
+def test_a_copy_of_a_patched_model_uses_its_own_weights():
+    model = tiny_model("llama4")
+    moekit.patch(model)
+    expected = logits_of(model)
+    twin = copy.deepcopy(model)
+    moe_block(model, "llama4").experts.down_proj.data.zero_()
+    assert torch.equal(logits_of(twin), expected)
+
+
+def test_training_raises_at_backward():
+    model = tiny_model("qwen3_moe")
+    moekit.patch(model)
+    loss = model(input_ids=token_ids(8), labels=token_ids(8)).loss
+    with pytest.raises(NotImplementedError, match="does not compute gradients"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import sys, moekit; assert 'transformers' not in sys.modules",
+        "import transformers.integrations.finegrained_fp8, moekit",
+    ],
+    ids=["moekit first", "transformers first"],
+)
+def test_either_import_order_registers(imports):
+    check = (
+        "from transformers.integrations import moe, finegrained_fp8 as fp8\n"
+        "assert 'moekit' in moe.ALL_EXPERTS_FUNCTIONS and 'moekit' in fp8.ALL_FP8_EXPERTS_FUNCTIONS"
+    )
+    subprocess.run([sys.executable, "-c", f"{imports}\n{check}"], check=True)
