@@ -86,20 +86,25 @@ void check_weights(const LayerSpec& spec, const ExpertWeights& weights) {
   check_projection({"the down weight", "the down bias"}, weights.down, spec, spec->hidden, spec->inter);
 }
 
+void check_tokens(const TensorView& x, const TensorView& y, int hidden, DType type) {
+  if (x.rank != 2) fail("x must be [tokens, {}], got {}", hidden, x.shape_text());
+  const std::int64_t tokens = x.shape[0];
+  check_rows("x", x, tokens, hidden);
+  check_type("x", x, type);
+  check_rows("y", y, tokens, hidden);
+  check_type("y", y, type);
+  if (tokens > 1 && y.strides[0] < hidden) {
+    fail("the rows of y overlap: they lie {} apart, and hidden is {}", y.strides[0], hidden);
+  }
+}
+
 void check_batch(const LayerSpec& spec, const Batch& batch) {
-  if (batch.x.rank != 2) fail("x must be [tokens, {}], got {}", spec->hidden, batch.x.shape_text());
+  check_tokens(batch.x, batch.y, spec->hidden, spec.io_type());
   const std::int64_t tokens = batch.tokens();
-  check_rows("x", batch.x, tokens, spec->hidden);
-  check_type("x", batch.x, spec.io_type());
   check_rows("topk_ids", batch.topk_ids, tokens, spec->top_k);
   check_integer("topk_ids", batch.topk_ids);
   check_rows("topk_weights", batch.topk_weights, tokens, spec->top_k);
   check_float("topk_weights", batch.topk_weights);
-  check_rows("y", batch.y, tokens, spec->hidden);
-  check_type("y", batch.y, spec.io_type());
-  if (tokens > 1 && batch.y.strides[0] < spec->hidden) {
-    fail("the rows of y overlap: they lie {} apart, and hidden is {}", batch.y.strides[0], spec->hidden);
-  }
   if (!batch.addend.given()) return;
   check_rows("addend", batch.addend, tokens, spec->hidden);
   check_type("addend", batch.addend, spec.io_type());

@@ -24,6 +24,8 @@ void check_contiguous(std::string_view name, const TensorView& tensor);
 // A matrix whose rows' elements are adjacent.
 void check_rows(std::string_view name, const TensorView& tensor, std::int64_t rows, std::int64_t columns);
 
+// The input and the output of a layer or a block.
+void check_tokens(const TensorView& x, const TensorView& y, int hidden, DType type);
 void check_weights(const LayerSpec& spec, const ExpertWeights& weights);
 void check_batch(const LayerSpec& spec, const Batch& batch);
 

@@ -3,12 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "layer/check.h"
 #include "layer/fail.h"
-#include "layer/integer.h"
 #include "plan/backends.h"
+#include "plan/chunks.h"
 #include "plan/devices.h"
 
 namespace moekit {
@@ -84,22 +83,13 @@ std::vector<TacticInfo> list_tactics(const LayerSpec& spec, Device device) {
 struct Plan::State {
   LayerSpec spec;
   Device device;
-  std::int64_t max_tokens;
-  std::int64_t chunk_tokens;
+  Chunks chunks;
   std::vector<Candidate> candidates;
-
-  // Chunks of equal length, so that a short last one does not reread the weights for a few tokens.
-  [[nodiscard]] std::int64_t chunk_length(std::int64_t tokens) const {
-    return tokens == 0 ? 0 : ceil_div(tokens, ceil_div(tokens, chunk_tokens));
-  }
 
   [[nodiscard]] Choice choose(const ExpertWeights& weights, const Batch& batch) const {
     check_weights(spec, weights);
     check_batch(spec, batch);
-    if (batch.tokens() > max_tokens) {
-      fail("x has {} tokens, but the plan was made for at most {}", batch.tokens(), max_tokens);
-    }
-    const Batch chunk = batch.slice(0, chunk_length(batch.tokens()));
+    const Batch chunk = batch.slice(0, chunks.length_for(batch.tokens()));
     for (const Candidate& candidate : candidates) {
       const int tactic = candidate.tactic_for(weights, chunk);
       if (!candidate.executor->refusal(tactic, weights, chunk)) {
@@ -115,11 +105,9 @@ struct Plan::State {
 
 Plan::Plan(const LayerSpec& spec, Device device, const PlanOptions& options) {
   require_available(device);
-  check_range("max_tokens", options.max_tokens, 0, std::numeric_limits<std::int32_t>::max());
-  check_range("chunk_tokens", options.chunk_tokens, 1, kMaxChunkTokens);
-  const std::int64_t chunk_tokens = std::clamp<std::int64_t>(options.max_tokens, 1, options.chunk_tokens);
-  state_ = std::make_unique<State>(State{spec, device, options.max_tokens, chunk_tokens,
-                                         prepare_candidates(spec, device, options.tactic, chunk_tokens)});
+  const Chunks chunks(options);
+  state_ = std::make_unique<State>(
+      State{spec, device, chunks, prepare_candidates(spec, device, options.tactic, chunks.longest())});
 }
 
 Plan::Plan(Plan&&) noexcept = default;
@@ -130,13 +118,13 @@ const LayerSpec& Plan::spec() const { return state_->spec; }
 
 Device Plan::device() const { return state_->device; }
 
-std::size_t Plan::workspace_bytes() const { return workspace_bytes(state_->max_tokens); }
+std::size_t Plan::workspace_bytes() const { return workspace_bytes(state_->chunks.max_tokens()); }
 
 std::size_t Plan::workspace_bytes(std::int64_t tokens) const {
-  check_range("tokens", tokens, 0, state_->max_tokens);
+  check_range("tokens", tokens, 0, state_->chunks.max_tokens());
   std::size_t bytes = 0;
   for (const Candidate& candidate : state_->candidates) {
-    bytes = std::max(bytes, candidate.executor->workspace_bytes(std::min(tokens, state_->chunk_tokens)));
+    bytes = std::max(bytes, candidate.executor->workspace_bytes(std::min(tokens, state_->chunks.longest())));
   }
   return bytes;
 }
@@ -152,7 +140,7 @@ std::string_view Plan::run(const ExpertWeights& weights, const Batch& batch,
   if (tokens > 0 && execution.workspace == nullptr) {
     fail("the run needs a workspace of {} bytes, got a null pointer", workspace_bytes(tokens));
   }
-  const std::int64_t length = state_->chunk_length(tokens);
+  const std::int64_t length = state_->chunks.length_for(tokens);
   for (std::int64_t first = 0; first < tokens; first += length) {
     choice.executor->run(choice.tactic, weights, batch.slice(first, std::min(length, tokens - first)),
                          execution);
