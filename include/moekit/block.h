@@ -47,8 +47,8 @@ struct Linear {
   TensorView bias{};    // [out]; optional
 };
 
-// Whatever the block lacks is not given. The router's tensors, `shared_gate` and the norm's weight may be
-// of any float type; the rest have the experts' type.
+// Whatever the block lacks is not given. `experts` and `shared` have the block's format; the other
+// float tensors may be of any float type.
 struct BlockWeights {
   Linear router{};
   TensorView selection_bias{};      // [router outputs]
@@ -70,7 +70,7 @@ struct BlockBatch {
   TensorView token_ids{};     // [tokens], with `expert_table`
 };
 
-// The tactics that ran. `shared` is empty if there is no separate shared expert.
+// The tactics that ran the first chunk. `shared` is empty if there is no separate shared expert.
 struct BlockKernels {
   std::string_view experts;
   std::string_view shared;
