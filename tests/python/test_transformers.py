@@ -128,7 +128,7 @@ def test_an_undeclared_clamp_is_refused_and_nothing_changes(layers_run):
     apply_gate = experts._apply_gate
     experts._apply_gate = lambda gate_up: apply_gate(gate_up.clamp(max=100))
     with pytest.raises(
-        NotImplementedError, match="MixtralExperts: its activation .* other values than each of"
+        NotImplementedError, match=r"MixtralExperts: its activation .* other values than each of"
     ):
         moekit.patch(model)
     logits_of(model)
