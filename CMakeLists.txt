@@ -23,10 +23,7 @@ if(MOEKIT_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
 endif()
 
-find_package(fmt REQUIRED)
-find_package(hwy REQUIRED)
-find_package(jsoncpp REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/Dependencies.cmake)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/layer/*.cpp src/cpu/*.cpp src/plan/*.cpp src/models/*.cpp src/bench/*.cpp)
@@ -52,7 +49,6 @@ target_link_libraries(moekit_internal INTERFACE moekit fmt::fmt JsonCpp::JsonCpp
 target_compile_definitions(moekit_internal INTERFACE MOEKIT_WITH_CUDA=$<BOOL:${MOEKIT_WITH_CUDA}>)
 
 if(MOEKIT_PROGRAM)
-  find_package(CLI11 REQUIRED)
   file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.cpp)
   add_executable(moekit_program ${program_sources})
   set_target_properties(moekit_program PROPERTIES OUTPUT_NAME moekit)

@@ -1,5 +1,8 @@
 # Adds the CUDA kernels to the library, and sets MOEKIT_WITH_CUDA.
 
+# NVIDIA's packages leave nvcc off the PATH.
+set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
+
 set(MOEKIT_WITH_CUDA ${MOEKIT_CUDA})
 if(MOEKIT_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
