@@ -5,5 +5,6 @@ int main(int argc, char** argv) {
   moekit::cli::add_bench(program);
   moekit::cli::add_info(program);
   moekit::cli::add_models(program);
+  moekit::cli::add_run(program);
   return static_cast<int>(program.run(argc, argv));
 }

@@ -17,9 +17,11 @@ using Names = std::vector<std::string_view>;
 constexpr std::string_view kByConfig = "according to config.json";
 
 // What precedes a layer's number depends on whether the text model was saved alone, and by whom.
-constexpr std::array<std::string_view, 6> kLayerPrefixes = {
-    "model.layers.",    "model.language_model.layers.", "language_model.model.layers.",
-    "backbone.layers.", "language_model.layers.",       "layers."};
+constexpr std::array<std::string_view, 7> kLayerPrefixes = {
+    "model.layers.", "model.language_model.layers.", "language_model.model.layers.", "backbone.layers.",
+    "language_model.layers.", "layers.",
+    // As transformers saves Kimi K2.5.
+    "language_model.model.blocks."};
 
 std::string find_block(const TensorStore& store, const TensorNames& names, int index) {
   for (const std::string_view layers : kLayerPrefixes) {
@@ -96,14 +98,12 @@ class BlockReader {
     fail("{}: has no tensor '{}{}'", store_.listing(), prefix_, fmt::join(spellings, "' or '" + prefix_));
   }
 
-  // Any one tensor tells the storage, so that a missing one is reported under its own name.
-  [[nodiscard]] const MlpNames& first_present(const std::vector<MlpNames>& storages) const {
-    for (const MlpNames& storage : storages) {
-      for (const std::string_view name : {storage.gate_up, storage.gate, storage.up, storage.down}) {
-        if (has(for_expert(name, 0)) || has(for_expert(name, 1))) return storage;
-      }
-    }
-    return storages.front();
+  // The one with the most tensors present, so that a missing tensor is reported under its own name.
+  [[nodiscard]] const MlpNames& best_match(const std::vector<MlpNames>& storages) const {
+    return *std::ranges::max_element(storages, {}, [&](const MlpNames& storage) {
+      return std::ranges::count_if(std::array{storage.gate_up, storage.gate, storage.up, storage.down},
+                                   [&](std::string_view name) { return has(for_expert(name, 0)); });
+    });
   }
 
   // Of any float type.
@@ -203,7 +203,7 @@ class BlockReader {
   }
 
   ExpertWeights read_mlp(const std::vector<MlpNames>& storages, const MlpSizes& sizes) {
-    const MlpNames& storage = first_present(storages);
+    const MlpNames& storage = best_match(storages);
     const int hidden = sizes.hidden;
     const int inter = sizes.inter;
     const bool gated = !storage.gate.empty();

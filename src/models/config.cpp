@@ -77,8 +77,7 @@ Model read_folder_config(const std::string& folder) {
 
 void validate_from(const std::string& source, const BlockSpec& block) {
   try {
-    const LayerSpec experts(block.experts);
-    block.routing.validate(block.router_outputs());
+    block.validate();
   } catch (const InvalidInput& error) {
     fail("{}: {}", source, error.what());
   }
