@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "moekit/activation.h"
@@ -36,6 +37,11 @@ struct LayerFields {
   IdRange identity_ids{};
   // Computes f(weight·x), as Llama 4 does, in place of weight·f(x).
   bool weight_on_input = false;
+  // The type of x, y and the biases. By default it is that of plain weights, and bf16 with quantised ones.
+  std::optional<DType> io_type{};
+  InputFormat input_format = InputFormat::plain;
+  // The weights may bring an InputTransform's `order` or `pre_scale`, which need more workspace.
+  bool transforms_inputs = false;
 
   bool operator==(const LayerFields&) const = default;
 };

@@ -11,11 +11,12 @@
 
 namespace moekit {
 
-enum class DType : std::uint8_t { fp32, fp16, bf16, int32, int64 };
+enum class DType : std::uint8_t { fp32, fp16, bf16, int32, int64, fp8_e4m3, e8m0, int8, uint8 };
 
 std::string_view name_of(DType type);
 
 constexpr int size_of(DType type) {
+  if (type >= DType::fp8_e4m3) return 1;
   if (type == DType::fp16 || type == DType::bf16) return 2;
   return type == DType::int64 ? 8 : 4;
 }

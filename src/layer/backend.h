@@ -28,6 +28,11 @@ class Executor {
                                         const Batch& batch) const = 0;
   // The tactic expected to be fastest: one that accepts the tensors, if any does.
   [[nodiscard]] virtual int preferred_tactic(const ExpertWeights& weights, const Batch& batch) const = 0;
+  // For quantised weights, the type that the products are computed in: fp8_e4m3 on FP8 tensor cores, else
+  // the type that the weights are expanded to. The kernel's name ends with it.
+  [[nodiscard]] virtual DType product_type(int /*tactic*/, const ExpertWeights& /*weights*/) const {
+    return DType::fp32;
+  }
   // Runs one chunk of at least one token.
   virtual void run(int tactic, const ExpertWeights& weights, const Batch& batch,
                    const Execution& execution) const = 0;

@@ -23,7 +23,9 @@ LayerSpec::LayerSpec(const LayerFields& fields) : fields_(fields) {
   fields.activation.validate();
 }
 
-DType LayerSpec::io_type() const { return storage_type(fields_.format); }
+DType LayerSpec::io_type() const {
+  return fields_.io_type.value_or(is_quantized(fields_.format) ? DType::bf16 : storage_type(fields_.format));
+}
 
 std::string LayerSpec::describe() const {
   return fmt::format("{} experts, top-{}, hidden {}, inter {}, {}, {}", fields_.experts, fields_.top_k,

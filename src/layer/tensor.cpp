@@ -9,7 +9,8 @@
 namespace moekit {
 
 std::string_view name_of(DType type) {
-  constexpr std::array<std::string_view, 5> kNames = {"fp32", "fp16", "bf16", "int32", "int64"};
+  constexpr std::array<std::string_view, 9> kNames = {"fp32",     "fp16", "bf16", "int32", "int64",
+                                                      "fp8_e4m3", "e8m0", "int8", "uint8"};
   return kNames.at(static_cast<std::size_t>(type));
 }
 
