@@ -17,6 +17,12 @@ struct SharedExpert {
   Activation activation{};
   // Its output is multiplied by σ(shared_gate·x).
   bool gated = false;
+  // By default that of the routed experts, whose io type it always has.
+  std::optional<Format> format{};
+  // These two are its own, as in LayerFields.
+  InputFormat input_format = InputFormat::plain;
+  bool transforms_inputs = false;
+
   bool operator==(const SharedExpert&) const = default;
 };
 
@@ -47,7 +53,7 @@ struct Linear {
   TensorView bias{};    // [out]; optional
 };
 
-// Whatever the block lacks is not given. `experts` and `shared` have the block's format; the other
+// Whatever the block lacks is not given. `experts` and `shared` have their specs' formats; the other
 // float tensors may be of any float type.
 struct BlockWeights {
   Linear router{};

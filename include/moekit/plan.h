@@ -56,11 +56,12 @@ class Plan {
   // Enough for every tactic and every token count up to `tokens`.
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t tokens) const;
 
-  // The tactic that `run` would take. Strides and alignment count, so it needs the tensors.
+  // The name that `run` would return. Strides and alignment count, so it needs the tensors.
   [[nodiscard]] std::string_view tactic_for(const ExpertWeights& weights, const Batch& batch) const;
 
   // Allocates nothing and never waits for the device. Returns the name of the tactic that ran, which
-  // lives as long as the plan.
+  // lives as long as the plan. With quantised weights it also says what the products were computed in, as
+  // "sm90.wide (mxfp4 as bf16)".
   std::string_view run(const ExpertWeights& weights, const Batch& batch, const Execution& execution) const;
 
  private:

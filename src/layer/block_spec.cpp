@@ -122,12 +122,16 @@ void BlockSpec::validate() const {
 }
 
 LayerSpec shared_layer(const BlockSpec& spec) {
+  const SharedExpert& shared = spec.shared.value();
   return LayerSpec({.experts = 1,
                     .top_k = 1,
                     .hidden = spec.hidden,
-                    .inter = spec.shared.value().inter,
-                    .activation = spec.shared.value().activation,
-                    .format = spec.experts.format});
+                    .inter = shared.inter,
+                    .activation = shared.activation,
+                    .format = shared.format.value_or(spec.experts.format),
+                    .io_type = LayerSpec(spec.experts).io_type(),
+                    .input_format = shared.input_format,
+                    .transforms_inputs = shared.transforms_inputs});
 }
 
 void check_block_weights(const BlockSpec& spec, const BlockWeights& weights) {

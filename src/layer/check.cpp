@@ -8,23 +8,6 @@
 #include "layer/fail.h"
 
 namespace moekit {
-namespace {
-
-struct ProjectionNames {
-  std::string_view weight;
-  std::string_view bias;
-};
-
-void check_projection(const ProjectionNames& names, const Projection& projection, const LayerSpec& spec,
-                      int outputs, int inputs) {
-  check_shape(names.weight, projection.weight, {spec->experts, outputs, inputs});
-  check_type(names.weight, projection.weight, storage_type(spec->format));
-  if (!projection.bias.given()) return;
-  check_shape(names.bias, projection.bias, {spec->experts, outputs});
-  check_type(names.bias, projection.bias, spec.io_type());
-}
-
-}  // namespace
 
 void check_range(std::string_view name, std::int64_t value, std::int64_t lowest, std::int64_t highest) {
   if (value < lowest || value > highest) {
@@ -74,16 +57,6 @@ void check_rows(std::string_view name, const TensorView& tensor, std::int64_t ro
   if (rows > 0 && columns > 1 && tensor.strides[1] != 1) {
     fail("the elements of each row of {} must be adjacent, got a stride of {}", name, tensor.strides[1]);
   }
-}
-
-void check_weights(const LayerSpec& spec, const ExpertWeights& weights) {
-  if (spec->activation.gated()) {
-    check_projection({"the gate weight", "the gate bias"}, weights.gate, spec, spec->inter, spec->hidden);
-  } else if (weights.gate.weight.given() || weights.gate.bias.given()) {
-    fail("activation {} has no gate, but a gate projection was given", spec->activation.name());
-  }
-  check_projection({"the up weight", "the up bias"}, weights.up, spec, spec->inter, spec->hidden);
-  check_projection({"the down weight", "the down bias"}, weights.down, spec, spec->hidden, spec->inter);
 }
 
 void check_tokens(const TensorView& x, const TensorView& y, int hidden, DType type) {

@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 
 #include "layer/check.h"
 #include "layer/fail.h"
 #include "plan/backends.h"
 #include "plan/chunks.h"
 #include "plan/devices.h"
+#include "plan/packing.h"
 
 namespace moekit {
 namespace {
@@ -22,11 +24,29 @@ std::vector<TacticInfo> tactics_of(const Backend& backend, const LayerSpec& spec
   return tactics;
 }
 
+// What a tactic is called when it has run on quantised weights, by the type of its products.
+using KernelNames = std::map<DType, std::string>;
+
+KernelNames kernel_names(const TacticInfo& tactic, Format format) {
+  KernelNames names;
+  for (const DType type : {DType::fp32, DType::fp16, DType::bf16, DType::fp8_e4m3, DType::int8}) {
+    names[type] = fmt::format("{} ({} as {})", tactic.name, name_of(format), name_of(type));
+  }
+  return names;
+}
+
 // A back end that the plan may use.
 struct Candidate {
   std::vector<TacticInfo> tactics;
   std::optional<int> forced_tactic;
   std::unique_ptr<Executor> executor;
+  // For each tactic; empty with plain weights.
+  std::vector<KernelNames> quantized_names{};
+
+  [[nodiscard]] std::string_view kernel_name(int tactic, const ExpertWeights& weights) const {
+    if (quantized_names.empty()) return tactics[tactic].name;
+    return quantized_names[tactic].at(executor->product_type(tactic, weights));
+  }
 
   [[nodiscard]] int tactic_for(const ExpertWeights& weights, const Batch& batch) const {
     return forced_tactic ? *forced_tactic : executor->preferred_tactic(weights, batch);
@@ -50,6 +70,7 @@ std::vector<Candidate> prepare_candidates(const LayerSpec& spec, Device device, 
     for (int index = 0; index < std::ssize(candidate.tactics); ++index) {
       const TacticInfo& tactic = candidate.tactics[index];
       known.push_back(tactic.name);
+      if (is_quantized(spec->format)) candidate.quantized_names.push_back(kernel_names(tactic, spec->format));
       if (tactic.name == wanted) {
         candidate.forced_tactic = index;
       } else if (!wanted.empty() && wanted != backend->name()) {
@@ -88,12 +109,13 @@ struct Plan::State {
 
   [[nodiscard]] Choice choose(const ExpertWeights& weights, const Batch& batch) const {
     check_weights(spec, weights);
+    if (is_four_bit(spec->format)) check_packing(spec, device, weights);
     check_batch(spec, batch);
     const Batch chunk = batch.slice(0, chunks.length_for(batch.tokens()));
     for (const Candidate& candidate : candidates) {
       const int tactic = candidate.tactic_for(weights, chunk);
       if (!candidate.executor->refusal(tactic, weights, chunk)) {
-        return {candidate.executor.get(), tactic, candidate.tactics[tactic].name};
+        return {candidate.executor.get(), tactic, candidate.kernel_name(tactic, weights)};
       }
     }
     const Candidate& last = candidates.back();
