@@ -25,20 +25,23 @@ Values scores_of(Routing::Scoring scoring, Values logits) {
   return logits;
 }
 
-std::vector<int> top(const Values& values, int count, double& margin) {
+// Scores keep their relative precision however small they are, but not once a bias is added.
+enum class Gaps { relative, absolute };
+
+std::vector<int> top(const Values& values, int count, Gaps gaps, double& margin) {
   std::vector<int> order(values.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
                    [&](int left, int right) { return values[left] > values[right]; });
   for (int rank = 1; rank <= count && rank < std::ssize(order); ++rank) {
     const double gap = values[order[rank - 1]] - values[order[rank]];
-    if (gap > 0) margin = std::min(margin, gap);
+    if (gap > 0) margin = std::min(margin, gaps == Gaps::relative ? gap / values[order[rank - 1]] : gap);
   }
   order.resize(count);
   return order;
 }
 
-void drop_groups(const Routing& routing, Values& choice, double& margin) {
+void drop_groups(const Routing& routing, Values& choice, Gaps gaps, double& margin) {
   const int size = static_cast<int>(choice.size()) / routing.groups;
   Values group_scores;
   for (auto first = choice.begin(); first != choice.end(); first += size) {
@@ -48,7 +51,7 @@ void drop_groups(const Routing& routing, Values& choice, double& margin) {
                            (routing.group_score == Routing::GroupScore::largest ? 0 : members[1]));
   }
   Values kept(choice.size(), -INFINITY);
-  for (const int group : top(group_scores, routing.kept_groups, margin)) {
+  for (const int group : top(group_scores, routing.kept_groups, gaps, margin)) {
     std::copy_n(choice.begin() + group * size, size, kept.begin() + group * size);
   }
   choice = kept;
@@ -57,7 +60,7 @@ void drop_groups(const Routing& routing, Values& choice, double& margin) {
 PlainRoute sparsemixer(const Routing& routing, Values logits) {
   PlainRoute route;
   for (int round = 0; round < 2; ++round) {
-    const int winner = top(logits, 1, route.margin)[0];
+    const int winner = top(logits, 1, Gaps::absolute, route.margin)[0];
     Values near = logits;
     for (double& z : near) {
       const double excess =
@@ -80,8 +83,9 @@ PlainRoute top_scores(const Routing& routing, const PlainRouteInputs& inputs) {
     for (std::size_t expert = 0; expert < inputs.selection_bias.size(); ++expert) {
       choice[expert] += inputs.selection_bias[expert];
     }
-    if (routing.groups > 1) drop_groups(routing, choice, route.margin);
-    for (const int expert : top(choice, routing.top_k, route.margin)) route.ids.push_back(expert);
+    const Gaps gaps = inputs.selection_bias.empty() ? Gaps::relative : Gaps::absolute;
+    if (routing.groups > 1) drop_groups(routing, choice, gaps, route.margin);
+    for (const int expert : top(choice, routing.top_k, gaps, route.margin)) route.ids.push_back(expert);
   }
   for (const double id : route.ids) route.weights.push_back(scores[static_cast<int>(id)]);
   return route;
