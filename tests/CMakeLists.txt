@@ -8,3 +8,7 @@ target_link_libraries(moekit_tests PRIVATE moekit_internal GTest::gmock_main rap
 # Tests spend their time in the library, and compile much faster this way.
 target_compile_options(moekit_tests PRIVATE -O1)
 add_test(NAME moekit_tests COMMAND moekit_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+
+add_executable(example_layer ${PROJECT_SOURCE_DIR}/examples/layer.cpp)
+target_link_libraries(example_layer PRIVATE moekit::moekit)
+add_test(NAME example_layer COMMAND example_layer)
