@@ -27,18 +27,9 @@ class BlockedProduct {
       std::fill_n(sums_ + token * kSumsStride, round_up(outputs, kSumsPadding), 0.0F);
     }
     Block block = block_at(0, 0);
-    prefetcher_.queue(runs_of(block));
-    // A head start: two tiles, or the whole block if each tile crosses all of its runs.
-    prefetcher_.advance(runs_of(block).lines() *
-                        (Tile::kInputsAdjacent ? 2 * Tile::kOutputs : block.outputs) / block.outputs);
     for (bool cold = true; block.inputs > 0; cold = false) {
       const Block next = block_after(block);
-      prefetcher_.queue(runs_of(next));
-      const int lines = std::max(runs_of(block).lines(), runs_of(next).lines());
-      const int steps = ceil_div(block.outputs, Tile::kOutputs) * ceil_div(block.inputs, Tile::kStep);
-      for (int pass = 0; pass < passes_; ++pass) {
-        run_pass(block, pass, ceil_div(lines, cold && pass == 0 ? steps : steps * passes_));
-      }
+      for (int pass = 0; pass < passes_; ++pass) run_pass({block, next, pass, cold});
       block = next;
     }
     for (int token = 0; token < tokens_.count; ++token) Tile::finish(sums_ + token * kSumsStride, outputs);
@@ -55,13 +46,23 @@ class BlockedProduct {
     int inputs = 0;
   };
 
+  struct Pass {
+    Block block;
+    Block next;
+    int index;
+    // The block is the first, so nothing has prefetched it.
+    bool cold;
+  };
+
   // Inputs that do not fill a step get a block of their own, so that only they need copying.
   [[nodiscard]] Block block_at(int first_output, std::int64_t first_input) const {
-    if (first_output >= weights_.outputs) return {};
-    const int inputs =
-        static_cast<int>(std::min<std::int64_t>(Tile::kBlockInputs, weights_.inputs - first_input));
-    return {first_output, std::min(Tile::kBlockOutputs, static_cast<int>(weights_.outputs) - first_output),
-            first_input, inputs < Tile::kStep ? inputs : inputs - inputs % Tile::kStep};
+    const std::int64_t outputs =
+        std::min<std::int64_t>(Tile::block_outputs(tokens_.count), weights_.outputs - first_output);
+    const std::int64_t inputs =
+        std::min<std::int64_t>(Tile::block_inputs(tokens_.count), weights_.inputs - first_input);
+    if (outputs == 0) return {};
+    return {first_output, static_cast<int>(outputs), first_input,
+            static_cast<int>(inputs < Tile::kStep ? inputs : inputs - inputs % Tile::kStep)};
   }
 
   [[nodiscard]] Block block_after(const Block& block) const {
@@ -79,18 +80,37 @@ class BlockedProduct {
     return Tile::kInputsAdjacent ? weights_.output_stride : weights_.input_stride;
   }
 
-  [[nodiscard]] Runs runs_of(const Block& block) const {
-    if (weights_.layout == Layout::strided) return {};
-    return {.start = reinterpret_cast<std::uintptr_t>(weight_at(block.first_output, block.first_input)),
-            .stride = run_stride() * sizeof(Stored),
-            .bytes = (Tile::kInputsAdjacent ? block.inputs : block.outputs) * sizeof(Stored),
-            .count = Tile::kInputsAdjacent ? block.outputs : block.inputs};
+  // Of the runs first … end − 1, those that the block has. Offsets count from the block's corner.
+  [[nodiscard]] Ahead runs_of(const Block& block, int first, int end, int offset) const {
+    const int count = std::min(end, Tile::kInputsAdjacent ? block.outputs : block.inputs) - first;
+    const int length = Tile::kInputsAdjacent ? block.inputs : block.outputs;
+    if (count <= 0 || offset >= length || weights_.layout == Layout::strided) return {};
+    const Stored* start = weight_at(block.first_output, block.first_input) + first * run_stride() + offset;
+    return {reinterpret_cast<std::uintptr_t>(start), run_stride() * sizeof(Stored), count};
   }
 
-  void run_pass(const Block& block, int pass, int lines_per_step) {
+  // What the tile at (output, input) of the block prefetches. The passes share the next block evenly.
+  [[nodiscard]] Ahead ahead_of(const Pass& pass, int output, int input) const {
+    if constexpr (Tile::kInputsAdjacent) {
+      const int below = output + Tile::kOutputs;
+      if (pass.index == 0 && (pass.cold || passes_ == 1)) {
+        // These weights are on their way from memory, so there is time for no more than the next tile's.
+        return below < pass.block.outputs ? runs_of(pass.block, below, below + Tile::kOutputs, input)
+                                          : runs_of(pass.next, 0, Tile::kOutputs, input);
+      }
+      const int sharing = pass.cold ? passes_ - 1 : passes_;
+      const int done = (pass.cold ? pass.index - 1 : pass.index) * pass.block.outputs;
+      return runs_of(pass.next, (done + output) / sharing, (done + below) / sharing, input);
+    }
+    return runs_of(pass.next, pass.next.inputs * pass.index / passes_,
+                   pass.next.inputs * (pass.index + 1) / passes_, output);
+  }
+
+  void run_pass(const Pass& pass) {
+    const Block& block = pass.block;
     // Groups of nearly equal size, since a small one widens as many weights for fewer multiplies.
-    const int first_token = tokens_.count * pass / passes_;
-    const int tokens = tokens_.count * (pass + 1) / passes_ - first_token;
+    const int first_token = tokens_.count * pass.index / passes_;
+    const int tokens = tokens_.count * (pass.index + 1) / passes_ - first_token;
     for (int token = 0; token < tokens; ++token) {
       Tile::pack(tokens_.rows[first_token + token], tokens_.dtype, block.first_input, block.inputs,
                  panel_.data() + token * Tile::kPanelStride);
@@ -98,20 +118,22 @@ class BlockedProduct {
     static constexpr std::array<void (*)(const TileArguments<Format>&), kTileTokens> kKernels{
         Tile::template run<1>, Tile::template run<2>, Tile::template run<3>,
         Tile::template run<4>, Tile::template run<5>, Tile::template run<6>};
-    const int depth = round_up(block.inputs, Tile::kStep);
-    const bool in_place = weights_.layout != Layout::strided && depth == block.inputs;
-    const int end = block.first_output + block.outputs;
-    for (int output = block.first_output; output < end; output += Tile::kOutputs) {
-      TileArguments<Format> tile{.weights = weight_at(output, block.first_input),
-                                 .stride = run_stride(),
-                                 .depth = depth,
-                                 .panel = panel_.data(),
-                                 .sums = sums_ + first_token * kSumsStride + output,
-                                 .prefetcher = &prefetcher_,
-                                 .lines_per_step = lines_per_step};
-      const int outputs = std::min(Tile::kOutputs, end - output);
-      if (!in_place || outputs < Tile::kOutputs) copy_tile(outputs, block.inputs, tile);
-      kKernels[tokens - 1](tile);
+    const bool in_place = weights_.layout != Layout::strided && block.inputs % Tile::kStep == 0;
+    float* const sums = sums_ + first_token * kSumsStride + block.first_output;
+    for (int output = 0; output < block.outputs; output += Tile::kOutputs) {
+      const int outputs = std::min(Tile::kOutputs, block.outputs - output);
+      for (int input = 0; input < block.inputs; input += Tile::kMaxDepth) {
+        const int inputs = std::min(Tile::kMaxDepth, block.inputs - input);
+        TileArguments<Format> tile{
+            .weights = weight_at(block.first_output + output, block.first_input + input),
+            .stride = run_stride(),
+            .depth = round_up(inputs, Tile::kStep),
+            .panel = panel_.data() + input,
+            .sums = sums + output,
+            .ahead = ahead_of(pass, output, input)};
+        if (!in_place || outputs < Tile::kOutputs) copy_tile(outputs, inputs, tile);
+        kKernels[tokens - 1](tile);
+      }
     }
   }
 
@@ -136,12 +158,11 @@ class BlockedProduct {
   }
 
   alignas(kCacheLine) std::array<float, std::size_t{kTileTokens} * Tile::kPanelStride> panel_;
-  alignas(kCacheLine) std::array<Stored, std::size_t{Tile::kOutputs} * Tile::kBlockInputs> copy_;
+  alignas(kCacheLine) std::array<Stored, std::size_t{Tile::kOutputs} * Tile::kMaxDepth> copy_;
   const Matrix& weights_;
   const TokenRows& tokens_;
   float* sums_;
   int passes_;
-  Prefetcher prefetcher_;
 };
 
 template <WeightFormat Format>

@@ -10,10 +10,23 @@
 namespace moekit::cpu {
 namespace {
 
-constexpr std::int64_t kTasksPerThread = 16;
-
-// A narrow task on [in, out] weights would read only a few cache lines from each row.
-int width_step(Layout layout) { return layout == Layout::outputs_adjacent ? 128 : 32; }
+// The width for which the last thread should finish first.
+int best_width(std::int64_t groups, std::int64_t outputs, Layout layout, int max_width, int threads) {
+  // What starting a task costs, in outputs. On [in, out] weights, a narrow task restarts at every row.
+  const bool short_runs = layout == Layout::outputs_adjacent;
+  const int overhead = short_runs ? 128 : 8;
+  const int step = short_runs ? kSumsPadding : 16;
+  const auto cost = [&](int width) {
+    // Tasks differ in length, which adds about half a round.
+    const std::int64_t half_rounds = 2 * ceil_div(groups * ceil_div(outputs, width), threads) + 1;
+    return half_rounds * (width + overhead);
+  };
+  int best = step;
+  for (int width = 2 * step; width <= max_width; width += step) {
+    if (cost(width) < cost(best)) best = width;
+  }
+  return best;
+}
 
 }  // namespace
 
@@ -22,12 +35,10 @@ int thread_count(const Execution& execution) {
 }
 
 TaskGrid::TaskGrid(std::int64_t groups, std::int64_t outputs, Layout layout, int max_width, int threads)
-    : groups_(groups), outputs_(outputs) {
-  const std::int64_t wanted = std::max(ceil_div(kTasksPerThread * threads, std::max<std::int64_t>(groups, 1)),
-                                       ceil_div(outputs, max_width));
-  width_ = round_up(ceil_div(outputs, wanted), width_step(layout));
-  tasks_per_group_ = ceil_div(outputs, width_);
-}
+    : groups_(groups),
+      outputs_(outputs),
+      width_(best_width(groups, outputs, layout, max_width, threads)),
+      tasks_per_group_(ceil_div(outputs, width_)) {}
 
 Task TaskGrid::operator[](std::int64_t index) const {
   const std::int64_t first = index % tasks_per_group_ * width_;

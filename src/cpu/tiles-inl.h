@@ -8,7 +8,6 @@
 #include <algorithm>
 
 #include "cpu/convert-inl.h"
-#include "cpu/prefetcher.h"
 #include "cpu/product.h"
 #include "layer/integer.h"
 
@@ -24,6 +23,25 @@ constexpr int vectors_at_once(int tokens) {
   return (tokens + 1) * kTileVectors + 2 <= kRegisters ? kTileVectors : kTileVectors / 2;
 }
 
+inline constexpr int kCacheLine = 64;
+
+// Weights that a later tile will need: `count` runs, `stride` bytes apart, each as long as this tile's.
+// A tile pulls them into L2 between its multiplies. The hardware's own prefetch would stop at each page, and
+// would idle while weights that are in cache serve further tokens.
+struct Ahead {
+  // An integer, since a run may reach past the tensor.
+  std::uintptr_t start = 0;
+  std::uintptr_t stride = 0;
+  int count = 0;
+};
+
+template <int kBytes>
+HWY_INLINE void prefetch(std::uintptr_t address) {
+  MOEKIT_UNROLL for (int offset = 0; offset < kBytes; offset += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);  // NOLINT(*-no-int-to-ptr)
+  }
+}
+
 template <WeightFormat Format>
 struct TileArguments {
   const typename Format::Stored* weights;
@@ -35,8 +53,7 @@ struct TileArguments {
   const float* panel;
   // Added to.
   float* sums;
-  Prefetcher* prefetcher;
-  int lines_per_step;
+  Ahead ahead;
 };
 
 // For [out, in] weights. Lanes run along the inputs, and are added up at the end.
@@ -45,10 +62,13 @@ struct DotTile {
   static constexpr bool kInputsAdjacent = true;
   static constexpr int kOutputs = kTileVectors;
   static constexpr int kStep = 32;
-  // The panel stays in L1 while a block of weights passes it.
-  static constexpr int kBlockInputs = 1024;
-  static constexpr int kBlockOutputs = 64;
-  static constexpr int kPanelStride = kBlockInputs + 16;
+  static constexpr int kMaxDepth = 768;
+  static constexpr int kMaxBlockInputs = 4 * kMaxDepth;
+  static constexpr int kPanelStride = kMaxBlockInputs + 16;
+
+  // A few tokens wait for memory, which is fastest over whole rows. More need their panel to stay in L1.
+  static constexpr int block_inputs(int tokens) { return tokens <= 4 ? kMaxBlockInputs : kMaxDepth; }
+  static constexpr int block_outputs(int /*tokens*/) { return 64; }
 
   // Puts a token's inputs in the order in which the format widens weights.
   static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
@@ -77,9 +97,9 @@ struct DotTile {
   template <int kTokens>
   static HWY_NOINLINE void run(const TileArguments<Format>& tile) {
     constexpr int kRows = vectors_at_once(kTokens);
-    const int lines = ceil_div(tile.lines_per_step, kTileVectors / kRows);
+    constexpr int kStepBytes = kStep * sizeof(*tile.weights);
     const std::int64_t stride = tile.stride;
-    Prefetcher& prefetcher = *tile.prefetcher;
+    const Ahead ahead = tile.ahead;
     Floats totals[kTokens][kTileVectors];
     for (int first_row = 0; first_row < kTileVectors; first_row += kRows) {
       Floats sums[kTokens][kRows];
@@ -87,9 +107,16 @@ struct DotTile {
         MOEKIT_UNROLL for (int row = 0; row < kRows; ++row) sums[token][row] = hn::Zero(kFloats);
       }
       const auto* weights = tile.weights + first_row * stride;
+      // Several rows at a time, since memory serves a few streams faster than one.
+      const int first_ahead = ahead.count * first_row / kTileVectors;
+      const int rows_ahead = ahead.count * (first_row + kRows) / kTileVectors - first_ahead;
+      std::uintptr_t next = ahead.start + first_ahead * ahead.stride;
       const float* const end = tile.panel + tile.depth;
-      for (const float* inputs = tile.panel; inputs < end; inputs += kStep, weights += kStep) {
-        prefetcher.advance(lines);
+      for (const float* inputs = tile.panel; inputs < end;
+           inputs += kStep, weights += kStep, next += kStepBytes) {
+        MOEKIT_UNROLL for (int row = 0; row < kRows; ++row) {
+          if (row < rows_ahead) prefetch<kStepBytes>(next + row * ahead.stride);
+        }
         _Pragma("GCC unroll 2") for (int pair = 0; pair < kStep; pair += 2 * kLanes) {
           MOEKIT_UNROLL for (int half = 0; half < 2; ++half) {
             Floats widened[kRows];
@@ -111,8 +138,9 @@ struct DotTile {
         MOEKIT_UNROLL for (int row = 0; row < kRows; ++row) totals[token][first_row + row] = sums[token][row];
       }
     }
+    float* const out = tile.sums;
     MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
-      add_lane_sums(totals[token], tile.sums + token * kSumsStride);
+      add_lane_sums(totals[token], out + token * kSumsStride);
     }
   }
 
@@ -151,10 +179,14 @@ struct BroadcastTile {
   static constexpr bool kInputsAdjacent = false;
   static constexpr int kOutputs = kTileVectors * kLanes;
   static constexpr int kStep = 4;
-  // Few and long runs: rows a power of two apart compete for the same cache sets.
-  static constexpr int kBlockInputs = 64;
-  static constexpr int kBlockOutputs = 512;
-  static constexpr int kPanelStride = kBlockInputs;
+  static constexpr int kMaxDepth = 64;
+  static constexpr int kPanelStride = kMaxDepth;
+
+  // Each input is a stream from memory. More of them at once spare many tokens the reloading of their sums.
+  static constexpr int block_inputs(int tokens) { return tokens <= 2 * kTileTokens ? 16 : kMaxDepth; }
+  static constexpr int block_outputs(int tokens) {
+    return tokens <= 2 * kTileTokens ? kMaxProductOutputs : 512;
+  }
 
   static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
     widen_row(row, type, first, count, to);
@@ -164,19 +196,24 @@ struct BroadcastTile {
   template <int kTokens>
   static HWY_NOINLINE void run(const TileArguments<Format>& tile) {
     constexpr int kColumns = vectors_at_once(kTokens);
-    const int lines = ceil_div(tile.lines_per_step, kTileVectors / kColumns);
     const std::int64_t stride = tile.stride;
-    Prefetcher& prefetcher = *tile.prefetcher;
+    Ahead ahead = tile.ahead;
+    const int runs_per_step = ceil_div(ahead.count * (kStep * kColumns / kTileVectors), tile.depth);
     for (int first = 0; first < kOutputs; first += kColumns * kLanes) {
+      float* const totals = tile.sums + first;
       Floats sums[kTokens][kColumns];
       MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
-        MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) sums[token][column] =
-            hn::Zero(kFloats);
+        MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) {
+          sums[token][column] = hn::Load(kFloats, totals + token * kSumsStride + column * kLanes);
+        }
       }
       const auto* weights = tile.weights + first;
       const float* const end = tile.panel + tile.depth;
       for (const float* inputs = tile.panel; inputs < end; inputs += kStep) {
-        prefetcher.advance(lines);
+        for (int run = 0; run < runs_per_step && ahead.count > 0; ++run, --ahead.count) {
+          prefetch<kOutputs * sizeof(*weights)>(ahead.start);
+          ahead.start += ahead.stride;
+        }
         MOEKIT_UNROLL for (int input = 0; input < kStep; ++input, weights += stride) {
           Floats widened[kColumns];
           MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) {
@@ -192,11 +229,9 @@ struct BroadcastTile {
           asm volatile("" ::: "memory");
         }
       }
-      float* const totals = tile.sums + first;
       MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
         MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) {
-          float* total = totals + token * kSumsStride + column * kLanes;
-          hn::Store(hn::Add(hn::Load(kFloats, total), sums[token][column]), kFloats, total);
+          hn::Store(sums[token][column], kFloats, totals + token * kSumsStride + column * kLanes);
         }
       }
     }
