@@ -102,18 +102,23 @@ class BlockedProduct {
       const int done = (pass.cold ? pass.index - 1 : pass.index) * pass.block.outputs;
       return runs_of(pass.next, (done + output) / sharing, (done + below) / sharing, input);
     }
-    return runs_of(pass.next, pass.next.inputs * pass.index / passes_,
-                   pass.next.inputs * (pass.index + 1) / passes_, output);
+    return runs_of(pass.next, pass.index * inputs_ahead_, (pass.index + 1) * inputs_ahead_, output);
   }
 
-  void run_pass(const Pass& pass) {
+  float* panel_at(int input) { return panel_.data() + input * kTileTokens; }
+
+  // By value, so that what does not change is worked out once and not for each tile.
+  void run_pass(const Pass pass) {
     const Block& block = pass.block;
     // Groups of nearly equal size, since a small one widens as many weights for fewer multiplies.
     const int first_token = tokens_.count * pass.index / passes_;
     const int tokens = tokens_.count * (pass.index + 1) / passes_ - first_token;
-    for (int token = 0; token < tokens; ++token) {
-      Tile::pack(tokens_.rows[first_token + token], tokens_.dtype, block.first_input, block.inputs,
-                 panel_.data() + token * Tile::kPanelStride);
+    for (int input = 0; input < block.inputs; input += Tile::kMaxDepth) {
+      for (int token = 0; token < tokens; ++token) {
+        Tile::pack(tokens_.rows[first_token + token], tokens_.dtype, block.first_input + input,
+                   std::min(Tile::kMaxDepth, block.inputs - input),
+                   panel_at(input) + token * Tile::kMaxDepth);
+      }
     }
     static constexpr std::array<void (*)(const TileArguments<Format>&), kTileTokens> kKernels{
         Tile::template run<1>, Tile::template run<2>, Tile::template run<3>,
@@ -128,7 +133,7 @@ class BlockedProduct {
             .weights = weight_at(block.first_output + output, block.first_input + input),
             .stride = run_stride(),
             .depth = round_up(inputs, Tile::kStep),
-            .panel = panel_.data() + input,
+            .panel = panel_at(input),
             .sums = sums + output,
             .ahead = ahead_of(pass, output, input)};
         if (!in_place || outputs < Tile::kOutputs) copy_tile(outputs, inputs, tile);
@@ -157,12 +162,14 @@ class BlockedProduct {
     tile.stride = padded_length;
   }
 
-  alignas(kCacheLine) std::array<float, std::size_t{kTileTokens} * Tile::kPanelStride> panel_;
+  alignas(kCacheLine) std::array<float, std::size_t{kTileTokens} * Tile::kMaxBlockInputs> panel_;
   alignas(kCacheLine) std::array<Stored, std::size_t{Tile::kOutputs} * Tile::kMaxDepth> copy_;
-  const Matrix& weights_;
+  const Matrix weights_;
   const TokenRows& tokens_;
   float* sums_;
   int passes_;
+  // One pass's share of a block's inputs.
+  int inputs_ahead_ = ceil_div(Tile::block_inputs(tokens_.count), passes_);
 };
 
 template <WeightFormat Format>

@@ -19,10 +19,10 @@ std::string_view name_of(Target target) {
 
 std::optional<std::string_view> why_unavailable(Target target) {
   if (target == Target::baseline) return std::nullopt;
-  static const std::int64_t supported = hwy::SupportedTargets();
   const bool wide = target == Target::avx512;
   const std::int64_t bit = wide ? HWY_AVX3 : HWY_AVX2;
   if ((HWY_TARGETS & bit) == 0) return "this build leaves it out";
+  static const std::int64_t supported = hwy::SupportedTargets();
   if ((supported & bit) != 0) return std::nullopt;
   return wide ? "this processor lacks AVX-512 (F, VL, DQ and BW)"
               : "this processor lacks AVX2 (with FMA, F16C, BMI2 and AES)";

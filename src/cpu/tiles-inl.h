@@ -49,7 +49,7 @@ struct TileArguments {
   std::int64_t stride;
   // The number of inputs: a multiple of the tile's kStep.
   int depth;
-  // The tokens' inputs as fp32, in rows kPanelStride apart.
+  // The tokens' inputs as fp32, in rows the tile's kMaxDepth apart.
   const float* panel;
   // Added to.
   float* sums;
@@ -64,7 +64,6 @@ struct DotTile {
   static constexpr int kStep = 32;
   static constexpr int kMaxDepth = 768;
   static constexpr int kMaxBlockInputs = 4 * kMaxDepth;
-  static constexpr int kPanelStride = kMaxBlockInputs + 16;
 
   // A few tokens wait for memory, which is fastest over whole rows. More need their panel to stay in L1.
   static constexpr int block_inputs(int tokens) { return tokens <= 4 ? kMaxBlockInputs : kMaxDepth; }
@@ -124,9 +123,9 @@ struct DotTile {
               widened[row] = Format::widen(weights + row * stride + pair, half);
             }
             MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
-              const Floats x = hn::Load(kFloats, inputs + token * kPanelStride + pair + half * kLanes);
+              const Floats x = hn::Load(kFloats, inputs + token * kMaxDepth + pair + half * kLanes);
               MOEKIT_UNROLL for (int row = 0; row < kRows; ++row) {
-                sums[token][row] = hn::MulAdd(widened[row], x, sums[token][row]);
+                accumulate(sums[token][row], widened[row], x);
               }
             }
             // Makes the next half load its weights again: holding them would spill accumulators.
@@ -180,7 +179,7 @@ struct BroadcastTile {
   static constexpr int kOutputs = kTileVectors * kLanes;
   static constexpr int kStep = 4;
   static constexpr int kMaxDepth = 64;
-  static constexpr int kPanelStride = kMaxDepth;
+  static constexpr int kMaxBlockInputs = kMaxDepth;
 
   // Each input is a stream from memory. More of them at once spare many tokens the reloading of their sums.
   static constexpr int block_inputs(int tokens) { return tokens <= 2 * kTileTokens ? 16 : kMaxDepth; }
@@ -190,7 +189,7 @@ struct BroadcastTile {
 
   static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
     widen_row(row, type, first, count, to);
-    std::fill(to + count, to + round_up(count, kStep), 0.0F);
+    if (count < kStep) std::fill(to + count, to + kStep, 0.0F);
   }
 
   template <int kTokens>
@@ -220,13 +219,11 @@ struct BroadcastTile {
             widened[column] = Format::widen(weights + column / 2 * 2 * kLanes, column % 2);
           }
           MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
-            const Floats x = splat(inputs[token * kPanelStride + input]);
+            const Floats x = splat(inputs[token * kMaxDepth + input]);
             MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) {
-              sums[token][column] = hn::MulAdd(widened[column], x, sums[token][column]);
+              accumulate(sums[token][column], widened[column], x);
             }
           }
-          // Keeps the next input's loads from starting early, which would spill accumulators.
-          asm volatile("" ::: "memory");
         }
       }
       MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {

@@ -35,6 +35,16 @@ concept WeightFormat = requires(const typename Format::Stored* pair) {
   { Format::widen(pair, 0) } -> std::same_as<Floats>;
 };
 
+// sum += weights·inputs. Given a choice among x86's forms of it, GCC reloads the shared operand for each
+// multiply, and moves sums between registers until some spill.
+HWY_INLINE void accumulate(Floats& sum, Floats weights, Floats inputs) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(inputs.raw));
+#else
+  sum = hn::MulAdd(weights, inputs, sum);
+#endif
+}
+
 HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 
 }  // namespace moekit::cpu::HWY_NAMESPACE
