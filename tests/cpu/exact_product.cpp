@@ -1,0 +1,81 @@
+#include "cpu/exact_product.h"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <limits>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+#include "cpu/targets_here.h"
+#include "layer/integer.h"
+#include "layer/noise.h"
+#include "layer/scalar.h"
+
+namespace moekit::test {
+namespace {
+
+// A matrix of integers from −8 to 7.
+class FencedMatrix {
+ public:
+  FencedMatrix(DType type, int rows, int columns, cpu::Layout layout, std::uint64_t seed)
+      : view_(nullptr, type, {rows, columns}), values_(view_.elements()) {
+    if (layout == cpu::Layout::outputs_adjacent) view_.strides = {1, rows};
+    if (layout == cpu::Layout::strided) view_.strides = {std::int64_t{2} * columns, 2};
+    const std::size_t bytes =
+        ((rows - 1) * view_.strides[0] + (columns - 1) * view_.strides[1] + 1) * size_of(type);
+    const auto page = static_cast<std::size_t>(getpagesize());
+    mapped_ = round_up(bytes, page) + page;
+    pages_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    std::byte* fence = static_cast<std::byte*>(pages_) + mapped_ - page;
+    mprotect(fence, page, PROT_NONE);
+    view_.data = fence - bytes;
+    for (std::int64_t index = 0; index < view_.elements(); ++index) {
+      values_[index] = static_cast<int>(noise::bits(seed, index) % 16) - 8;
+      store_float(cpu::address(view_, index / columns, index % columns), type, 0,
+                  static_cast<float>(values_[index]));
+    }
+  }
+  FencedMatrix(const FencedMatrix&) = delete;
+  FencedMatrix& operator=(const FencedMatrix&) = delete;
+  ~FencedMatrix() { munmap(pages_, mapped_); }
+
+  [[nodiscard]] TensorView view() const { return view_; }
+  [[nodiscard]] const int* row(int index) const { return values_.data() + index * view_.shape[1]; }
+
+ private:
+  MutableTensorView view_;
+  std::vector<int> values_;
+  void* pages_;
+  std::size_t mapped_;
+};
+
+}  // namespace
+
+std::string fault_in_product(const ProductCase& setup) {
+  const FencedMatrix weights(setup.weight_type, setup.outputs, setup.inputs, setup.layout, 1);
+  const FencedMatrix x(setup.token_type, setup.tokens, setup.inputs, cpu::Layout::inputs_adjacent, 2);
+  cpu::TokenRows tokens{.dtype = setup.token_type, .count = setup.tokens};
+  for (int token = 0; token < setup.tokens; ++token) tokens.rows[token] = cpu::address(x.view(), token);
+
+  const auto sums = std::make_unique<cpu::Sums>();
+  for (const cpu::Target target : targets_here()) {
+    sums->values.fill(std::numeric_limits<float>::quiet_NaN());
+    multiply(target, cpu::Matrix::of(weights.view()), tokens, sums->row(0));
+    for (int token = 0; token < setup.tokens; ++token) {
+      for (int output = 0; output < setup.outputs; ++output) {
+        const int expected = std::inner_product(x.row(token), x.row(token + 1), weights.row(output), 0);
+        if (sums->row(token)[output] == static_cast<float>(expected)) continue;
+        return fmt::format("{}: {} [{}, {}] by {} [{}, {}] in layout {} gives {} at [{}, {}], not {}",
+                           name_of(target), name_of(setup.token_type), setup.tokens, setup.inputs,
+                           name_of(setup.weight_type), setup.outputs, setup.inputs,
+                           static_cast<int>(setup.layout), sums->row(token)[output], token, output, expected);
+      }
+    }
+  }
+  return "";
+}
+
+}  // namespace moekit::test
