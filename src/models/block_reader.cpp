@@ -54,6 +54,8 @@ struct MlpSizes {
   int hidden;
   int inter;
   bool biases;
+  // Some releases of transformers stack unused matrices for LongCat's identity experts after the others.
+  int unused_experts = 0;
 };
 
 class BlockReader {
@@ -67,8 +69,8 @@ class BlockReader {
     const LayerFields& experts = spec.experts;
     BlockWeights& weights = loaded.weights;
     read_router(layer, weights);
-    weights.experts =
-        read_mlp(names_.experts, {experts.experts, experts.hidden, experts.inter, layer.expert_biases});
+    weights.experts = read_mlp(names_.experts, {experts.experts, experts.hidden, experts.inter,
+                                                layer.expert_biases, experts.identity_ids.count});
     loaded.spec.experts.format = format_of(weights.experts.down.weight.dtype);
     if (spec.shared) {
       weights.shared = read_mlp(names_.shared, {{}, spec.hidden, spec.shared->inter, layer.dense_biases});
@@ -164,10 +166,12 @@ class BlockReader {
 
   // One tensor with a `shape` for each expert, as [experts, shape…].
   TensorView read_stacked(std::string_view name, const MlpSizes& sizes, const Shape& shape) {
+    const int experts = sizes.experts.value_or(1);
     Shape whole = shape;
-    whole.insert(whole.begin(), sizes.experts.value_or(1));
+    whole.insert(whole.begin(), experts + sizes.unused_experts);
+    if (at(name).shape != whole) whole.front() = experts;
     const StoredTensor& tensor = checked(name, sizes.experts ? whole : shape);
-    return loader_.load(tensor, {tensor.float_type(), whole});
+    return loader_.load(tensor, {tensor.float_type(), whole}).slice(0, 0, experts);
   }
 
   Projection read_projection(std::string_view name, const MlpSizes& sizes, int out, int in, bool turned) {

@@ -68,6 +68,17 @@ def test_a_text_model_saved_without_its_head(tmp_path):
     assert error_against_module(model, "qwen3_moe", tmp_path) < ERROR_LIMITS[torch.float32]
 
 
+def test_longcat_with_unused_matrices_for_its_identity_experts(tmp_path):
+    model = tiny_model("longcat_flash")
+    model.save_pretrained(tmp_path, save_original_format=False)
+
+    def pad(name, tensor):
+        return torch.cat([tensor[:8], tensor[:4] * torch.nan]) if name.endswith("gate_up_proj") else tensor
+
+    edit_tensors(tmp_path, pad)
+    assert error_against_module(model, "longcat_flash", tmp_path) < ERROR_LIMITS[torch.float32]
+
+
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize("inter", [HIDDEN // 2, HIDDEN], ids=["square-gate-up", "square-down"])
 def test_qwen3_vl_in_either_orientation(inter, turned, tmp_path):
