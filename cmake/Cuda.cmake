@@ -21,7 +21,10 @@ endif()
 # Architectures are set for each source below, since wgmma assembles for sm_90a alone.
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
-find_package(CUDAToolkit 12.4 REQUIRED)
+find_package(CUDAToolkit 12.5 REQUIRED)
+# CMake learned this flag in 3.25.2, just after the release that Debian 12 has.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
 file(GLOB_RECURSE cuda_host_sources CONFIGURE_DEPENDS src/cuda/*.cpp)
 file(GLOB_RECURSE portable_kernels CONFIGURE_DEPENDS src/cuda/*.cu)
@@ -34,9 +37,9 @@ set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_80,code=[sm_80,compute_80];-gencode=arch=compute_90,code=sm_90")
 
 target_sources(moekit PRIVATE ${cuda_host_sources} ${portable_kernels} ${sm90_kernels})
-target_compile_options(moekit PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+target_compile_options(moekit PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 if(MOEKIT_WERROR)
   target_compile_options(moekit PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
 endif()
-set_target_properties(moekit PROPERTIES CUDA_ARCHITECTURES OFF)
+set_target_properties(moekit PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)
 target_link_libraries(moekit PRIVATE CUDA::cudart_static)

@@ -5,7 +5,6 @@
 namespace moekit::cuda {
 namespace {
 
-constexpr int kWarpSize = 32;
 constexpr int kThreads = 512;
 
 // A block takes a row. Each thread writes only the columns that it read, so y may be x.

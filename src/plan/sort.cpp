@@ -1,8 +1,7 @@
 #include "moekit/sort.h"
 
-#include <limits>
-
 #include "cpu/sort.h"
+#include "cuda/sort.h"
 #include "layer/check.h"
 #include "layer/fail.h"
 #include "plan/devices.h"
@@ -26,6 +25,9 @@ void check_sizes(int experts, std::int64_t slots) {
 std::size_t sort_workspace_bytes(Device device, int experts, std::int64_t slots) {
   require_available(device);
   check_sizes(experts, slots);
+#if MOEKIT_WITH_CUDA
+  if (device.kind == Device::Kind::cuda) return cuda::sort_workspace_bytes(experts, slots);
+#endif
   return 0;
 }
 
@@ -40,6 +42,10 @@ void sort_by_expert(Device device, IdRange experts, const SortTensors& tensors, 
   check_index_list("offsets", tensors.offsets, experts.count + 1);
   check_index_list("slots", tensors.slots, ids.elements());
   check_index_list("positions", tensors.positions, ids.elements());
+#if MOEKIT_WITH_CUDA
+  if (device.kind == Device::Kind::cuda)
+    return cuda::sort_by_expert(device.index, experts, tensors, execution);
+#endif
   cpu::sort_by_expert(experts, tensors);
 }
 

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "moekit/activation.h"
+
+namespace moekit::cuda {
+
+__device__ inline float sigmoid(float value) { return __fdividef(1, 1 + __expf(-value)); }
+__device__ inline float gelu(float value) { return 0.5F * value * (1 + erff(value * 0.70710678F)); }
+// ½(1 + tanh z) is σ(2z).
+__device__ inline float gelu_tanh(float value) {
+  return value * sigmoid(1.59576912F * value * fmaf(0.044715F * value, value, 1));
+}
+// Unlike fminf and fmaxf, these keep a NaN.
+__device__ inline float at_most(float value, float limit) { return value > limit ? limit : value; }
+__device__ inline float at_least(float value, float limit) { return value < limit ? limit : value; }
+__device__ inline float clamp(float value, float limit) { return at_least(at_most(value, limit), -limit); }
+
+// Replaces each value of `up` with the activation's result. The kind is looked at once for all of them.
+template <int kCount>
+__device__ void activate(const Activation& activation, const float (&gate)[kCount], float (&up)[kCount]) {
+  using Kind = Activation::Kind;
+  const auto apply = [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) up[i] = function(gate[i], up[i]);
+  };
+  if (activation.kind == Kind::swiglu) return apply([](float g, float u) { return g * sigmoid(g) * u; });
+  switch (activation.kind) {
+    case Kind::clamped_swiglu:
+      return apply([&](float g, float u) {
+        g = at_most(g, activation.limit);
+        return g * sigmoid(activation.alpha * g) * (clamp(u, activation.limit) + activation.beta);
+      });
+    case Kind::step_swiglu:
+      return apply([&](float g, float u) {
+        return at_most(g * sigmoid(g), activation.limit) * clamp(u, activation.limit);
+      });
+    case Kind::geglu:
+      return apply([](float g, float u) { return gelu(g) * u; });
+    case Kind::geglu_tanh:
+      return apply([](float g, float u) { return gelu_tanh(g) * u; });
+    case Kind::situ:
+      return apply([&](float g, float u) {
+        const auto cap = [](float value, float bound) { return bound * tanhf(__fdividef(value, bound)); };
+        if (activation.up_cap != Activation::kUnbounded) u = cap(u, activation.up_cap);
+        return cap(g, activation.gate_cap) * sigmoid(g) * u;
+      });
+    case Kind::relu2:
+      return apply([](float, float u) { return at_least(u, 0) * at_least(u, 0); });
+    case Kind::relu:
+      return apply([](float, float u) { return at_least(u, 0); });
+    case Kind::silu:
+      return apply([](float, float u) { return u * sigmoid(u); });
+    case Kind::gelu:
+      return apply([](float, float u) { return gelu(u); });
+    case Kind::gelu_tanh:
+      return apply([](float, float u) { return gelu_tanh(u); });
+    case Kind::swiglu:
+    case Kind::identity:
+      return;
+  }
+}
+
+}  // namespace moekit::cuda

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "layer/backend.h"
+
+namespace moekit::cuda {
+
+// wgmma and TMA kernels for Hopper.
+const Backend& sm90_backend();
+// mma.sync kernels for every GPU from Ampere on.
+const Backend& sm80_backend();
+// fp32 arithmetic on any sizes and strides.
+const Backend& simt_backend();
+
+}  // namespace moekit::cuda

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace moekit::cuda {
+
+struct LaunchShape {
+  std::int64_t blocks = 0;
+  int threads = 0;
+  std::size_t shared_bytes = 0;
+};
+
+// Whether the current GPU runs code built for sm_90, and not the compute_80 PTX.
+bool runs_sm90_code();
+
+void launch_chained(const void* kernel, const LaunchShape& shape, const void* arguments, void* stream);
+
+// Launches a kernel that calls `wait_for_previous_kernel` before it touches global memory. On Hopper its
+// start then overlaps the end of the kernel before it.
+template <typename Arguments>
+void launch_chained(void (*kernel)(Arguments), const LaunchShape& shape, const Arguments& arguments,
+                    void* stream) {
+  launch_chained(reinterpret_cast<const void*>(kernel), shape, &arguments, stream);
+}
+
+#ifdef __CUDACC__
+// Returns once the previous kernel of the stream has ended and its writes can be read. Only then may the
+// next kernel start, so that one can already read whatever is older than this one.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+#endif
+
+}  // namespace moekit::cuda

@@ -1,0 +1,86 @@
+#pragma once
+
+#include "cuda/async_copy.cuh"
+
+// How the warps of a block, and the blocks of the grid, wait for each other.
+namespace moekit::cuda::sm90 {
+
+inline constexpr int kWarpgroupThreads = 128;
+
+// An mbarrier. A phase ends when all arrivals, and all announced bytes, are in.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  __device__ void arrive_once_per_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+  // Arrives once this thread's cp.async copies have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Waits for the end of a phase of this parity. On a fresh barrier, parity 1 passes at once.
+  __device__ void wait(int parity) {
+    asm volatile(
+        "{\n\t.reg .pred done;\n"
+        "again:\n\t"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n\t"
+        "@!done bra again;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+  [[nodiscard]] __device__ std::uint32_t address() const { return shared_address(this); }
+
+ private:
+  std::uint64_t state_;
+};
+
+// Makes fresh barriers visible to TMA.
+__device__ inline void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A position in a ring of kLength slots, with the parity of the lap.
+template <int kLength>
+struct RingCursor {
+  int slot = 0;
+  int parity = 0;
+
+  __device__ void advance() {
+    if (++slot < kLength) return;
+    slot = 0;
+    parity ^= 1;
+  }
+  __device__ void skip(unsigned count) {
+    count += slot;
+    slot = static_cast<int>(count % kLength);
+    parity ^= static_cast<int>(count / kLength % 2);
+  }
+};
+
+__device__ inline void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");
+}
+
+__device__ inline unsigned read_acquiring(const unsigned* counter) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Adds 1 to a counter that returns to zero after `period` steps, and so is ready for the next launch.
+__device__ inline unsigned count_around(unsigned* counter, unsigned period) {
+  return atomicInc(counter, period - 1);
+}
+
+// Orders all writes that this thread has seen before its next count.
+__device__ inline void release_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+}  // namespace moekit::cuda::sm90
