@@ -2,22 +2,16 @@
 
 #include "cpu/linear.h"
 #include "cpu/rms_norm.h"
-
-#include "cuda/rms_norm.h"
-#include "layer/fail.h"
-
-#if __has_include("cuda/linear.h")
 #include "cuda/linear.h"
-#endif
+#include "cuda/rms_norm.h"
 
 namespace moekit {
 
 void linear([[maybe_unused]] Device device, const LinearTensors& tensors, const Execution& execution) {
   if (tensors.x.shape[0] == 0) return;
-#if MOEKIT_WITH_CUDA && __has_include("cuda/linear.h")
+#if MOEKIT_WITH_CUDA
   if (device.kind == Device::Kind::cuda) return cuda::linear(device.index, tensors, execution);
 #endif
-  if (device.kind == Device::Kind::cuda) fail<Unsupported>("this build has no dense CUDA kernel");
   cpu::linear(tensors, execution);
 }
 
