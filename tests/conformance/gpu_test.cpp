@@ -1,5 +1,6 @@
 #include "support/gpu.h"
 
+#include <cstdlib>
 #include <deque>
 
 #include "moekit/error.h"
@@ -109,6 +110,9 @@ class FastBackEnds : public DeviceTest {};
 
 // The other tests skip a tactic that refuses, so they would pass if every case fell to the general kernel.
 TEST_P(FastBackEnds, AcceptAligned16BitCasesInEveryStoredLayout) {
+  // The sm90 kernels have no PTX.
+  const bool runs_sm90 = gpu_info().capability == 90 && std::getenv("CUDA_FORCE_PTX_JIT") == nullptr;
+  const std::string fastest = runs_sm90 ? "sm90" : "sm80";
   for (const Format format : {Format::bf16, Format::fp16}) {
     for (const Layout& layout : kStoredLayouts) {
       for (const int tokens : {1, 300}) {
@@ -126,7 +130,6 @@ TEST_P(FastBackEnds, AcceptAligned16BitCasesInEveryStoredLayout) {
             return std::string("refused: ") + error.what();
           }
         };
-        const std::string fastest = gpu_info().capability == 90 ? "sm90" : "sm80";
         EXPECT_TRUE(choice_within("").starts_with(fastest + "."))
             << data.setup.describe() << ": the automatic choice is " << choice_within("");
         for (const std::string& back_end : std::set<std::string>{fastest, "sm80"}) {

@@ -126,6 +126,16 @@ TEST_P(Block, NoTokensOneTokenAndChunks) {
   }
 }
 
+// The router and the latent projections take other kernels than for a few tokens.
+TEST_P(Block, ManyTokensAndExperts) {
+  for (const char* name : {"Gemma 4", "Nemotron-3"}) {
+    BlockCase setup = families().at(name);
+    setup.tokens = 600;
+    setup.spec.experts.experts = 128;
+    check(name, setup);
+  }
+}
+
 TEST_P(Block, SmallOddWidths) {
   for (const char* name : {"Gemma 4", "Kimi K3", "Qwen2-MoE"}) {
     BlockCase setup = families().at(name);
