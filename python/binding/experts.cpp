@@ -6,6 +6,8 @@
 #include <array>
 #include <mutex>
 #include <optional>
+#include <string>
+#include <tuple>
 #include <vector>
 
 #include "arguments.h"
@@ -31,6 +33,7 @@ struct ExpertsCall {
   ExpertWeights weights;
   Batch batch;
   void* stream;
+  std::int64_t chunk_tokens;
   // Some are temporary copies that only this call holds.
   std::array<Array, 11> owners;
 
@@ -49,10 +52,22 @@ struct ExpertsCall {
     return on_behalf_of(kFunction, [&] { return plan().tactic_for(weights, batch); });
   }
 
+  // A tactic that takes the spec may still refuse these strides.
+  [[nodiscard]] std::optional<std::string> refusal(const TacticInfo& tactic) const {
+    if (tactic.refusal) return tactic.refusal;
+    try {
+      std::ignore = cached_plan(plan().spec(), plan().device(), stream, tactic.name, chunk_tokens)
+                        .plan.tactic_for(weights, batch);
+      return std::nullopt;
+    } catch (const Unsupported& error) {
+      return error.what();
+    }
+  }
+
   [[nodiscard]] nb::dict tactics() const {
     nb::dict refusals;
     for (const TacticInfo& tactic : list_tactics(plan().spec(), plan().device())) {
-      refusals[tactic.name.c_str()] = tactic.refusal;
+      refusals[tactic.name.c_str()] = refusal(tactic);
     }
     return refusals;
   }
@@ -96,6 +111,7 @@ ExpertsCall prepare(const Array& x, const Array& w_gate_up, const Array& w_down,
         stored.views(fields.activation),
         batch,
         as_pointer(stream),
+        chunk_tokens,
         {x, w_gate_up, w_down, topk_ids, topk_weights, y, addend, b_gate_up, b_down, w_up, b_up}};
   });
 }

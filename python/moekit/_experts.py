@@ -68,7 +68,7 @@ class Explanation:
     """The tactic that would run."""
     workspace_bytes: int
     tactics: dict[str, str | None]
-    """Every tactic for this kind of device, with the reason that it cannot run this layer, or None."""
+    """Every tactic for this kind of device, with the reason that it cannot run this call, or None."""
 
 
 def explain(*args: Any, **kwargs: Any) -> Explanation:

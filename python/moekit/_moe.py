@@ -155,13 +155,13 @@ class MoE(nn.Module):
             selection_bias=self.selection_bias,
         )
         options = {"identity_ids": self.identity_ids, "weight_on_input": self.weight_on_input}
-        y: Tensor
         if self.latent_in is None or self.latent_out is None:
-            y = self.experts(x, ids, weights, **options)
+            y: Tensor = self.experts(x, ids, weights, **options)
         else:
             # The casts undo autocast's.
             y = self.experts(self.latent_in(x).to(x.dtype), ids, weights, **options)
-            y = self.latent_out(y if self.latent_norm is None else self.latent_norm(y)).to(x.dtype)
+            y = self.latent_out(y if self.latent_norm is None else self.latent_norm(y))
+            y = y.to(x.dtype)
         if self.shared is not None:
             only_expert = ids.new_zeros((*x.shape[:-1], 1))
             if self.shared_gate is None:
@@ -177,7 +177,7 @@ class MoE(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         # `.bfloat16()` must not round the selection bias, whose small differences decide the choice.
         exact = self.selection_bias
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if exact is not None and self.selection_bias is not None and self.selection_bias.dtype != exact.dtype:
             self.selection_bias = exact.to(self.selection_bias.device)
         return self

@@ -50,7 +50,7 @@ def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._profiler_enabled()
     ):
         return True
     grad_enabled = torch.is_grad_enabled()

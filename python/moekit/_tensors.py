@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch.utils.dlpack
 from torch import Tensor
 
-capsule: Callable[[Tensor], object] = torch.utils.dlpack.to_dlpack
+capsule: Callable[[Tensor], object] = torch.to_dlpack  # type: ignore[attr-defined]
 
 
 def optional_capsule(tensor: Tensor | None) -> object | None:

@@ -182,6 +182,13 @@ def test_each_listed_tactic_can_be_forced_and_is_reported(device):
                 moekit.fused_experts(*layer, tactic=tactic)
 
 
+def test_explain_judges_the_strides_too():
+    layer = [VIEWS["every_other"](tensor) for tensor in random_layer()]
+    explanation = moekit.explain(*layer)
+    assert explanation.kernel == "cpu.strided"
+    assert [name for name, refusal in explanation.tactics.items() if refusal is None] == ["cpu.strided"]
+
+
 def test_threads_run_the_same_spec_at_once(device):
     layers = [random_layer(device, torch.bfloat16, tokens=40, inter=96) for _ in range(4)]
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import moekit
 from plain_torch import assert_rows_close, plain_experts, random_layer
@@ -48,6 +49,22 @@ def test_operators_keep_the_library_rules():
     routing = (turned, 2, "softmax", None, 1.0, 1, None, None, 1, *[None] * 5)
     torch.library.opcheck(torch.ops.moekit.route, routing, test_utils=checks)
     torch.library.opcheck(torch.ops.moekit.sort_by_expert, (layer.topk_ids, 6, 0), test_utils=checks)
+
+
+def test_tracers_and_the_profiler_see_the_operator():
+    layer = random_layer()
+    traced = make_fx(lambda *tensors: moekit.fused_experts(*tensors))(*layer)
+    other = random_layer()
+    assert_rows_close(traced(*other), plain_experts(*other))
+    with torch.autograd.profiler.profile() as profile:
+        moekit.fused_experts(*layer)
+    assert "moekit::fused_experts" in [event.name for event in profile.function_events]
+
+
+def test_a_lazily_negated_view_keeps_its_sign():
+    layer = random_layer()
+    negated = torch.complex(layer.x, layer.x).conj().imag
+    assert_rows_close(moekit.fused_experts(negated, *layer[1:]), plain_experts(-layer.x, *layer[1:]))
 
 
 def test_a_whole_block_compiles_once_for_any_length(device):

@@ -62,7 +62,10 @@ def test_from_pretrained_takes_the_name(name, tmp_path, layers_run):
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "llama4", "step3p7", "longcat_flash"])
-def test_a_layer_compiles_whole_without_a_first_call(name, layers_run):
+@pytest.mark.parametrize("activation_is_known", [True, False])
+def test_a_layer_compiles_whole(name, activation_is_known, layers_run):
+    if not activation_is_known and torch.__version__ < "2.16":
+        pytest.skip("this PyTorch may not pass a module to a function while it compiles")
     model = tiny_model(name)
     x = torch.randn(1, 5, 64)
 
@@ -74,7 +77,8 @@ def test_a_layer_compiles_whole_without_a_first_call(name, layers_run):
         expected = first_output(moe_block(model, name))
         moekit.patch(model)
         block = moe_block(model, name)
-        del block.experts._moekit_activation
+        if not activation_is_known:
+            del block.experts._moekit_activation
         torch.compiler.reset()
         y = first_output(torch.compile(block, fullgraph=True, backend="eager"))
     assert row_errors(y, expected).max() < FP32_LOGIT_ERROR
@@ -89,6 +93,8 @@ def test_a_changed_limit_is_noticed(layers_run):
     for run in (block, torch.compile(block, fullgraph=True, backend="eager")):
         for limit in (2.5, 3.5):
             block.experts.limit = limit
+            if torch.__version__ < "2.16":
+                moekit.patch(model)
             run(torch.randn(1, 5, 64))
             assert f"clamped_swiglu:alpha=1.702,beta=1,limit={limit}," in layers_run[-1]
 
@@ -147,6 +153,30 @@ def test_patch_refuses_experts_that_it_does_not_know():
     model = torch.nn.ModuleDict({"experts": torch.nn.ModuleList([torch.nn.Linear(4, 4)])})
     with pytest.raises(NotImplementedError, match=r"layout of model\.experts, a ModuleList"):
         moekit.patch(model)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda: transformers.DbrxConfig(
+            d_model=32, n_heads=2, n_layers=1, vocab_size=16, attn_config={"rope_theta": 1e4}
+        ),
+        lambda: transformers.JetMoeConfig(hidden_size=32, num_hidden_layers=1, vocab_size=16),
+    ],
+    ids=["dbrx", "jetmoe"],
+)
+def test_patch_refuses_families_with_other_layouts(config):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config())
+    with pytest.raises(NotImplementedError, match="does not know the layout"):
+        moekit.patch(model)
+
+
+def test_quantised_experts_are_refused():
+    experts = moe_block(tiny_model("mixtral"), "mixtral").experts
+    experts.down_proj.data = experts.down_proj.data.to(torch.float8_e4m3fn)
+    with pytest.raises(NotImplementedError, match="not stacked fp32, fp16 or bf16"):
+        moekit.patch(experts)
 
 
 def test_a_copy_of_a_patched_model_uses_its_own_weights():

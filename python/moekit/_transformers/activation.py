@@ -27,19 +27,14 @@ def activation_of(module: Any) -> str:
 
         limit = None if limit is None else guard_scalar(limit)
         alpha = None if alpha is None else guard_scalar(alpha)
-    return _remembered(module, type(getattr(module, "act_fn", None)), limit, alpha)
-
-
-def _remembered(module: Any, function_type: type, limit: float | None, alpha: float | None) -> str:
-    settings = (function_type, limit, alpha)
-    known: tuple[object, str] | None = module.__dict__.get("_moekit_activation")
-    if known is None or known[0] != settings:
-        known = module.__dict__["_moekit_activation"] = (settings, _recognize(module, limit, alpha))
-    return known[1]
-
-
-# What torch.compiler.assume_constant_result does, without the seconds that it takes to import the compiler.
-_remembered._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    settings = f"{type(getattr(module, 'act_fn', None)).__name__} {limit} {alpha}"
+    known: tuple[str, str] | None = getattr(module, "_moekit_activation", None)
+    if known is not None and known[0] == settings:
+        return known[1]
+    name = _recognize(module, limit, alpha)
+    if not torch.compiler.is_compiling():
+        module._moekit_activation = (settings, name)
+    return name
 
 
 def _recognize(module: Any, limit: float | None, alpha: float | None) -> str:
@@ -69,8 +64,11 @@ def _recognize(module: Any, limit: float | None, alpha: float | None) -> str:
     )
 
 
+# What torch.compiler.assume_constant_result does, without the seconds that it takes to import the compiler.
+_recognize._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _apply(module: Any, gate: Tensor, up: Tensor) -> Tensor:
-    result: Tensor
     if not getattr(module, "has_gate", True):
         result = module.act_fn(up.clone())
     elif hasattr(module, "_apply_gate"):
@@ -78,7 +76,7 @@ def _apply(module: Any, gate: Tensor, up: Tensor) -> Tensor:
         result = module._apply_gate(pairs.view(1, -1))
     else:
         result = module.act_fn(gate.clone()) * up
-    return result.flatten()
+    return torch.flatten(result)
 
 
 def _gated_candidates(function: Any, limit: float | None, alpha: float | None) -> Iterator[str]:
