@@ -113,7 +113,7 @@ def run_grid(cells: list[Cell], arguments: argparse.Namespace, folder: Path) -> 
 def add_results(report: Json, cells: list[Cell], weight_format: str) -> set[str]:
     """Gives each row to its cell, and returns the ways in which the run differs from the peers'."""
     if report["format_version"] != RESULTS_FORMAT_VERSION:
-        raise ValueError(f"its format version is {report['format_version']}, not {RESULTS_FORMAT_VERSION}")
+        raise ValueError(f"its format version is {report['format_version']!r}, not {RESULTS_FORMAT_VERSION}")
     shape, device = report["shape"], report["environment"]["device_name"]
     by_key = {(cell.sizes, cell.tokens): cell for cell in cells}
     differences = set()
@@ -121,6 +121,8 @@ def add_results(report: Json, cells: list[Cell], weight_format: str) -> set[str]
         cell = by_key.get((tuple(shape[size] for size in SIZES), row["tokens"]))
         if cell is None or row["format"] != weight_format:
             continue
+        if row["status"] == "ok" and not share_of_floor(row) > 0:
+            raise ValueError(f"the row for {row['tokens']} tokens has a time of {row['time_us']}")
         cell.rows.append(row)
         settings = {
             f"the device is {device}": "H100" not in device,
@@ -143,18 +145,18 @@ def load(paths: Iterable[Path], cells: list[Cell], weight_format: str) -> set[st
             differences |= add_results(json.loads(path.read_bytes()), cells, weight_format)
         except KeyError as error:
             raise BadInputError(f"{path} is not from `moekit bench --json`: it lacks {error}") from error
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, ZeroDivisionError, RecursionError) as error:
             raise BadInputError(f"{path} is not from `moekit bench --json`: {error}") from error
     return differences
 
 
 def cell_table(cells: list[Cell]) -> Table:
-    table = [["Shape", "Tokens", "Kernel", "Time (µs)", "Share", "Best peer", "Its share", "Speed"]]
+    table = [["Shape", "Tokens", "Kernel", "Time (us)", "Share", "Best peer", "Its share", "Speed"]]
     for cell in cells:
         kernel, time, share, speed = "no result", "-", "-", "-"
         if row := cell.chosen:
             kernel, time = row["kernel"], f"{row['time_us']:.1f}"
-            share, speed = f"{share_of_floor(row):.2f}", f"{share_of_floor(row) / cell.peer_share:.2f}×"
+            share, speed = f"{share_of_floor(row):.2f}", f"{share_of_floor(row) / cell.peer_share:.2f}x"
         table.append(
             [cell.shape, str(cell.tokens), kernel, time, share, cell.peer, f"{cell.peer_share:.2f}", speed]
         )
@@ -184,7 +186,7 @@ def mean_table(cells: list[Cell]) -> Table:
         if group:
             ours = geometric_mean(share for _, share in group)
             theirs = geometric_mean(cell.peer_share for cell, _ in group)
-            table.append([name, str(len(group)), f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}×"])
+            table.append([name, str(len(group)), f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}x"])
     return table
 
 
@@ -202,7 +204,7 @@ def verdict(grid: list[Cell], differences: set[str]) -> str:
     return (
         f"The first step {'holds' if holds else 'does not hold'} with "
         f"{'the automatic choice of tactic' if automatic else 'the fastest tactic timed in each cell'}: "
-        f"{mean:.3f}× the best peer in geometric mean (needs {FIRST_STEP_MEAN}), and at worst {worst:.3f}×, "
+        f"{mean:.3f}x the best peer in geometric mean (needs {FIRST_STEP_MEAN}), and at worst {worst:.3f}x, "
         f"for {cell.shape} at {cell.tokens} tokens (needs {FIRST_STEP_WORST})."
     )
 

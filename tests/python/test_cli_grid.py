@@ -50,8 +50,8 @@ def test_the_peers_own_times_give_their_recorded_shares(tmp_path):
     save_results(tmp_path, lambda _: {"auto": 1})
     process = grid("--load", tmp_path, "--markdown")
     assert process.returncode == 0
-    assert "| qwen3_30b | 1 | sm90.any | 37.0 | 0.64 | vllm | 0.64 | 1.00× |" in process.stdout
-    assert "| 16384 | 6 | 0.56 | 0.56 | 1.00× |" in process.stdout
+    assert "| qwen3_30b | 1 | sm90.any | 37.0 | 0.64 | vllm | 0.64 | 1.00x |" in process.stdout
+    assert "| 16384 | 6 | 0.56 | 0.56 | 1.00x |" in process.stdout
     assert "The first step holds" in process.stdout
 
 
@@ -94,3 +94,10 @@ def test_a_file_of_another_kind_is_refused_by_name(tmp_path, text):
     process = grid("--load", tmp_path)
     assert process.returncode == 2
     assert "other.json is not from" in process.stderr
+
+
+def test_a_time_that_cannot_be_is_refused(tmp_path):
+    save_results(tmp_path, lambda _: {"auto": -1})
+    process = grid("--load", tmp_path)
+    assert process.returncode == 2
+    assert "has a time of -" in process.stderr
