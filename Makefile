@@ -11,8 +11,6 @@ CMAKE_ARGS ?=
 VENV ?= .venv
 
 PYTHON := $(abspath $(VENV))/bin/python
-# Where NVIDIA's packages put nvcc.
-export PATH := $(PATH):/usr/local/cuda/bin
 
 .NOTPARALLEL:
 .PHONY: program run build test lint format clean test-tools lint-tools

@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 mode=$1
 python=$2
+PATH+=:/usr/local/cuda/bin
 
 files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 sources() { files '*.h' '*.cpp' '*.cu' '*.cuh'; }
