@@ -26,23 +26,10 @@ DType usual_scale_type(Format format) {
   return format == Format::int4 ? DType::bf16 : DType::fp32;
 }
 
-Projection slice_experts(const Projection& projection, std::int64_t first, std::int64_t count) {
-  Projection part = projection;
-  for (TensorView* tensor :
-       {&part.weight, &part.bias, &part.scales, &part.zero_points, &part.global_scales}) {
-    *tensor = tensor->slice(0, first, count);
-  }
-  return part;
-}
-
 ExpertWeights slice_experts(const ExpertWeights& weights, std::int64_t first, std::int64_t count) {
-  const auto slice_transform = [&](const InputTransform& transform) {
-    return InputTransform{transform.order.slice(0, first, count), transform.pre_scale.slice(0, first, count),
-                          transform.scale.slice(0, first, count)};
-  };
-  return {slice_experts(weights.gate, first, count), slice_experts(weights.up, first, count),
-          slice_experts(weights.down, first, count), slice_transform(weights.gate_up_input),
-          slice_transform(weights.down_input)};
+  ExpertWeights part = weights;
+  for_each_tensor(part, [&](TensorView& tensor) { tensor = tensor.slice(0, first, count); });
+  return part;
 }
 
 }  // namespace moekit

@@ -25,8 +25,24 @@ ScaleGrid usual_grid(Format format);
 // Likewise. Only int8 and int4 may have another type.
 DType usual_scale_type(Format format);
 
+inline constexpr int kTensorsOfExperts = 21;
+
+// Calls `action` on every tensor of an ExpertWeights, given or not. The first dimension of each is the
+// expert.
+template <typename Weights, typename Action>
+void for_each_tensor(Weights& weights, const Action& action) {
+  for (auto* part : {&weights.gate, &weights.up, &weights.down}) {
+    for (auto* tensor :
+         {&part->weight, &part->bias, &part->scales, &part->zero_points, &part->global_scales}) {
+      action(*tensor);
+    }
+  }
+  for (auto* part : {&weights.gate_up_input, &weights.down_input}) {
+    for (auto* tensor : {&part->order, &part->pre_scale, &part->scale}) action(*tensor);
+  }
+}
+
 // The experts first … first + count − 1.
-Projection slice_experts(const Projection& projection, std::int64_t first, std::int64_t count);
 ExpertWeights slice_experts(const ExpertWeights& weights, std::int64_t first, std::int64_t count);
 
 }  // namespace moekit

@@ -8,6 +8,8 @@
 #include <set>
 
 #include "layer/check.h"
+#include "layer/reference_codes.h"
+#include "layer/reference_inputs.h"
 #include "layer/scalar.h"
 
 namespace moekit::reference {
@@ -64,6 +66,116 @@ std::vector<Column> read_band(const TensorView& weight, std::int64_t first) {
         [&](std::int64_t index) { return table[static_cast<const std::uint16_t*>(weight.data)[index]]; });
   }
   return band;
+}
+
+std::vector<Column> decode_band(Format format, const Projection& projection, std::int64_t first,
+                                std::int64_t width) {
+  std::vector<Column> band(width);
+  std::vector<double> values(width);
+  for (int row = 0; row < std::min<std::int64_t>(kBand, projection.weight.shape[1] - first); ++row) {
+    decode_row(format, projection, first + row, values);
+    for (std::int64_t column = 0; column < width; ++column) band[column][row] = values[column];
+  }
+  return band;
+}
+
+// The matrix of one expert.
+struct Matrix {
+  Format format;
+  const Projection& projection;
+  std::int64_t width;
+};
+
+enum class Terms : std::uint8_t { plain, squared };
+
+// For each row of `inputs` and each output, the sum of the products of inputs and weights, or of their
+// squares.
+template <Terms kTerms = Terms::plain>
+std::vector<double> sums_of(const Matrix& matrix, std::span<const double> inputs) {
+  constexpr std::int64_t kProductsWorthThreads = 1 << 21;
+  const std::int64_t outputs = matrix.projection.weight.shape[1];
+  const std::int64_t width = matrix.width;
+  const std::int64_t rows = std::ssize(inputs) / width;
+  std::vector<double> result(rows * outputs);
+#pragma omp parallel for if (rows * outputs * width >= kProductsWorthThreads)
+  for (std::int64_t first = 0; first < outputs; first += kBand) {
+    const std::vector<Column> band = is_quantized(matrix.format)
+                                         ? decode_band(matrix.format, matrix.projection, first, width)
+                                         : read_band(matrix.projection.weight, first);
+    for (std::int64_t row = 0; row < rows; ++row) {
+      Column sums{};
+      for (std::int64_t column = 0; column < width; ++column) {
+#pragma GCC unroll 8
+        for (int lane = 0; lane < kBand; ++lane) {
+          const double term = band[column][lane] * inputs[row * width + column];
+          sums[lane] += kTerms == Terms::squared ? term * term : term;
+        }
+      }
+      std::copy_n(sums.begin(), std::min<std::int64_t>(kBand, outputs - first),
+                  &result[row * outputs + first]);
+    }
+  }
+  return result;
+}
+
+void add_bias(const TensorView& bias, std::vector<double>& sums) {
+  if (!bias.given()) return;
+  const std::vector<double> values = values_of(bias);
+  for (std::size_t index = 0; index < sums.size(); ++index) sums[index] += values[index % values.size()];
+}
+
+// The gate's or the up projection's half of GEMM 1.
+struct InnerSums {
+  std::vector<double> values;
+  // How far a right kernel's sums may be from them. Empty unless the inputs are quantised.
+  std::vector<double> doubts;
+};
+
+InnerSums inner_sums(const LayerSpec& spec, const Projection& projection, std::span<const double> inputs,
+                     std::span<const double> factors) {
+  // FP8 tensor cores keep about 13 bits of each sum, and a fast tanh 11 of its result: see docs/formats.md.
+  constexpr double kSumTolerance = 0x1p-10;
+  const std::size_t count = factors.size() * spec->inter;
+  const bool doubted = spec->input_format != InputFormat::plain;
+  InnerSums sums{std::vector<double>(count), std::vector<double>(doubted ? count : 0)};
+  if (!projection.weight.given()) return sums;
+  const Matrix matrix{spec->format, projection, spec->hidden};
+  sums.values = sums_of(matrix, inputs);
+  for (std::size_t index = 0; index < count; ++index) sums.values[index] *= factors[index / spec->inter];
+  add_bias(projection.bias, sums.values);
+  if (!doubted) return sums;
+  const std::vector<double> squares = sums_of<Terms::squared>(matrix, inputs);
+  for (std::size_t index = 0; index < count; ++index) {
+    const double terms = std::abs(factors[index / spec->inter]) * std::sqrt(squares[index]);
+    sums.doubts[index] = kSumTolerance * (terms + std::abs(sums.values[index]));
+  }
+  return sums;
+}
+
+// For each row, the norm by which the output moves if every code of `inner` that is in doubt flips.
+std::vector<double> slack_of(const LayerSpec& spec, const ExpertWeights& expert, const InnerSums& gate,
+                             const InnerSums& up, std::span<const double> inner) {
+  std::vector<double> lowest(inner.size());
+  std::vector<double> highest(inner.size());
+  for (std::size_t index = 0; index < inner.size(); ++index) {
+    const auto corner = [&](int gate_side, int up_side) {
+      return activate(spec->activation, gate.values[index] + gate_side * gate.doubts[index],
+                      up.values[index] + up_side * up.doubts[index]);
+    };
+    const auto [low, high] = std::minmax({corner(-1, -1), corner(-1, 1), corner(1, -1), corner(1, 1)});
+    lowest[index] = rounded(low, spec.io_type());
+    highest[index] = rounded(high, spec.io_type());
+  }
+  const InputTransform& transform = expert.down_input;
+  const std::vector<double> reach =
+      quantized_reach(spec, transform, inner, transformed(spec, transform, lowest, spec->inter),
+                      transformed(spec, transform, highest, spec->inter), spec->inter);
+  const std::vector<double> squares =
+      sums_of<Terms::squared>({spec->format, expert.down, spec->inter}, reach);
+  std::vector<double> slack(inner.size() / spec->inter);
+  for (std::size_t index = 0; index < squares.size(); ++index) slack[index / spec->hidden] += squares[index];
+  for (double& row : slack) row = std::sqrt(row);
+  return slack;
 }
 
 }  // namespace
@@ -124,41 +236,30 @@ std::vector<double> values_of(const TensorView& tensor) {
 }
 
 std::vector<double> project(const Projection& projection, std::span<const double> inputs) {
-  constexpr std::int64_t kProductsWorthThreads = 1 << 21;
-  const std::int64_t outputs = projection.weight.shape[1];
-  const std::int64_t width = projection.weight.shape[2];
-  const std::int64_t rows = std::ssize(inputs) / width;
-  const std::vector<double> bias =
-      projection.bias.given() ? values_of(projection.bias) : std::vector<double>(outputs);
-  std::vector<double> result(rows * outputs);
-#pragma omp parallel for if (rows * outputs * width >= kProductsWorthThreads)
-  for (std::int64_t first = 0; first < outputs; first += kBand) {
-    const std::vector<Column> band = read_band(projection.weight, first);
-    for (std::int64_t row = 0; row < rows; ++row) {
-      Column sums{};
-      for (std::int64_t column = 0; column < width; ++column) {
-#pragma GCC unroll 8
-        for (int lane = 0; lane < kBand; ++lane)
-          sums[lane] += band[column][lane] * inputs[row * width + column];
-      }
-      for (std::int64_t output = first; output < std::min(first + kBand, outputs); ++output) {
-        result[row * outputs + output] = sums[output - first] + bias[output];
-      }
-    }
-  }
-  return result;
+  std::vector<double> sums =
+      sums_of({format_of(projection.weight.dtype), projection, projection.weight.shape[2]}, inputs);
+  add_bias(projection.bias, sums);
+  return sums;
 }
 
-std::vector<double> apply_expert(const LayerSpec& spec, const ExpertWeights& expert,
-                                 std::span<const double> inputs) {
-  std::vector<double> inner = project(expert.up, inputs);
-  const std::vector<double> gate =
-      spec->activation.gated() ? project(expert.gate, inputs) : std::vector<double>(inner.size());
+ExpertOutputs apply_expert(const LayerSpec& spec, const ExpertWeights& expert, std::span<const double> inputs,
+                           std::span<const double> factors) {
+  const auto prepared = [&](const InputTransform& transform, std::span<const double> rows, int width) {
+    return quantized(spec, transform, transformed(spec, transform, rows, width), width);
+  };
+  const std::vector<double> x = prepared(expert.gate_up_input, inputs, spec->hidden);
+  const InnerSums gate = inner_sums(spec, expert.gate, x, factors);
+  const InnerSums up = inner_sums(spec, expert.up, x, factors);
+  std::vector<double> inner(up.values.size());
   for (std::size_t index = 0; index < inner.size(); ++index) {
-    inner[index] = rounded(activate(spec->activation, gate[index], inner[index]), spec.io_type());
+    inner[index] = rounded(activate(spec->activation, gate.values[index], up.values[index]), spec.io_type());
   }
-  std::vector<double> outputs = project(expert.down, inner);
-  for (double& output : outputs) output = rounded(output, spec.io_type());
+  inner = prepared(expert.down_input, inner, spec->inter);
+  ExpertOutputs outputs{sums_of({spec->format, expert.down, spec->inter}, inner),
+                        std::vector<double>(factors.size())};
+  add_bias(expert.down.bias, outputs.rows);
+  for (double& output : outputs.rows) output = rounded(output, spec.io_type());
+  if (spec->input_format != InputFormat::plain) outputs.slack = slack_of(spec, expert, gate, up, inner);
   return outputs;
 }
 
@@ -174,8 +275,9 @@ std::vector<std::int64_t> sample_tokens(std::int64_t tokens, int count, std::uin
   return {sample.begin(), sample.end()};
 }
 
-// docs/layer.md derives these.
+// docs/layer.md and docs/formats.md derive these.
 double error_limit(const LayerSpec& spec) {
+  if (spec->input_format != InputFormat::plain) return 2e-2;
   if (spec.io_type() == DType::fp32) return 1e-5;
   return spec.io_type() == DType::fp16 ? 2e-3 : 1e-2;
 }

@@ -1,11 +1,14 @@
 #include "layer/reference.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <map>
 
 #include "layer/check.h"
 #include "layer/fail.h"
+#include "layer/projection.h"
 #include "plan/devices.h"
 
 namespace moekit::reference {
@@ -29,14 +32,18 @@ class Staging {
   Buffer buffer_;
 };
 
-struct ProjectionStaging {
-  Staging weight;
-  Staging bias;
-
-  Projection fetch(Device device, const Projection& projection, int expert) {
-    return {weight.fetch(device, projection.weight.slice(0, expert, 1)),
-            bias.fetch(device, projection.bias.slice(0, expert, 1))};
+// Likewise for all the tensors of one expert.
+class ExpertStaging {
+ public:
+  ExpertWeights fetch(Device device, const ExpertWeights& weights, int expert) {
+    ExpertWeights one = slice_experts(weights, expert, 1);
+    auto* staging = tensors_.begin();
+    for_each_tensor(one, [&](TensorView& tensor) { tensor = staging++->fetch(device, tensor); });
+    return one;
   }
+
+ private:
+  std::array<Staging, kTensorsOfExperts> tensors_;
 };
 
 // The listed rows of a matrix, one after the other.
@@ -54,20 +61,34 @@ std::vector<double> fetch_rows(Device device, const TensorView& matrix,
 
 bool holds(IdRange range, double id) { return id >= range.first && id - range.first < range.count; }
 
+void check_slack(std::span<const double> slack, std::span<const std::int64_t> tokens) {
+  if (!slack.empty() && slack.size() != tokens.size()) {
+    fail("slack must have an entry for each of the {} tokens, got {}", tokens.size(), slack.size());
+  }
+}
+
 // The slots that chose one expert.
 struct Visitors {
   std::vector<double> inputs;
   std::vector<std::size_t> rows;
+  std::vector<double> input_weights;
   std::vector<double> output_weights;
 };
 
 }  // namespace
 
 std::vector<double> expert_rows(const LayerSpec& spec, Device device, const ExpertWeights& weights,
-                                const Batch& batch, std::span<const std::int64_t> tokens) {
+                                const Batch& batch, std::span<const std::int64_t> tokens,
+                                std::span<double> slack) {
   require_available(device);
   check_weights(spec, weights);
   check_batch(spec, batch);
+  for (const Projection* projection : {&weights.gate, &weights.up, &weights.down}) {
+    if (projection->packing != Packing::plain)
+      fail("the reference reads Packing::plain only, got packed weights");
+  }
+  check_slack(slack, tokens);
+  std::ranges::fill(slack, 0);
   const std::size_t hidden = spec->hidden;
   const std::vector<double> x = fetch_rows(device, batch.x, tokens);
   const std::vector<double> ids = fetch_rows(device, batch.topk_ids, tokens);
@@ -85,23 +106,21 @@ std::vector<double> expert_rows(const LayerSpec& spec, Device device, const Expe
     if (holds(spec->identity_ids, ids[slot])) add_to_row(row, weight, &x[row * hidden]);
     if (!holds({spec->first_expert, spec->experts}, ids[slot])) continue;
     Visitors& visitors = by_expert[static_cast<int>(ids[slot]) - spec->first_expert];
-    for (const double value : std::span(x).subspan(row * hidden, hidden)) {
-      visitors.inputs.push_back(spec->weight_on_input ? weight * value : value);
-    }
+    const auto input = std::span(x).subspan(row * hidden, hidden);
+    visitors.inputs.insert(visitors.inputs.end(), input.begin(), input.end());
     visitors.rows.push_back(row);
+    visitors.input_weights.push_back(spec->weight_on_input ? weight : 1);
     visitors.output_weights.push_back(spec->weight_on_input ? 1 : weight);
   }
 
-  ProjectionStaging gate;
-  ProjectionStaging up;
-  ProjectionStaging down;
+  ExpertStaging staging;
   for (const auto& [expert, visitors] : by_expert) {
-    const ExpertWeights on_host{gate.fetch(device, weights.gate, expert),
-                                up.fetch(device, weights.up, expert),
-                                down.fetch(device, weights.down, expert)};
-    const std::vector<double> outputs = apply_expert(spec, on_host, visitors.inputs);
+    const ExpertOutputs outputs =
+        apply_expert(spec, staging.fetch(device, weights, expert), visitors.inputs, visitors.input_weights);
     for (std::size_t index = 0; index < visitors.rows.size(); ++index) {
-      add_to_row(visitors.rows[index], visitors.output_weights[index], &outputs[index * hidden]);
+      const double weight = visitors.output_weights[index];
+      add_to_row(visitors.rows[index], weight, &outputs.rows[index * hidden]);
+      if (!slack.empty()) slack[visitors.rows[index]] += std::abs(weight) * outputs.slack[index];
     }
   }
   for (double& value : y) value = rounded(value, spec.io_type());
@@ -109,7 +128,7 @@ std::vector<double> expert_rows(const LayerSpec& spec, Device device, const Expe
 }
 
 double worst_row_error(Device device, const TensorView& y, std::span<const std::int64_t> tokens,
-                       std::span<const double> expected) {
+                       std::span<const double> expected, std::span<const double> slack) {
   require_available(device);
   if (y.rank != 2) fail("y must be [tokens, hidden], got {}", y.shape_text());
   check_shape("y", y, {y.shape[0], y.shape[1]});
@@ -118,6 +137,7 @@ double worst_row_error(Device device, const TensorView& y, std::span<const std::
     fail("{} rows of y hold {} values, but {} are expected", tokens.size(), tokens.size() * hidden,
          expected.size());
   }
+  check_slack(slack, tokens);
   const std::vector<double> actual = fetch_rows(device, y, tokens);
   double worst = 0;
   for (std::size_t first = 0; first < actual.size(); first += hidden) {
@@ -127,7 +147,8 @@ double worst_row_error(Device device, const TensorView& y, std::span<const std::
       difference += (actual[index] - expected[index]) * (actual[index] - expected[index]);
       norm += expected[index] * expected[index];
     }
-    const double error = difference == 0 ? 0 : std::sqrt(difference / norm);
+    const double excess = std::sqrt(difference) - (slack.empty() ? 0 : slack[first / hidden]);
+    const double error = excess <= 0 ? 0 : excess / std::sqrt(norm);
     if (std::isnan(error)) return std::numeric_limits<double>::infinity();
     worst = std::max(worst, error);
   }
