@@ -5,6 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 build=${1:-build}
+# Emulated arithmetic is hundreds of times slower, so the longer tests are left out.
+tests='Cpu*:Small.*/cpu-*Bits*:*SeveralTokenTiles*:*ManySlots*'
 bash scripts/install_packages.sh emulation
 
 # The tests check that `tactic` is the one chosen, which shows that the emulator hid the faster ones.
@@ -12,8 +14,8 @@ run_tests() {
   local tactic=$1
   shift
   printf '\n== %s\n' "$*"
-  MOEKIT_TEST_BEST_TACTIC=$tactic OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive \
-    "$@" --gtest_brief=1 --gtest_filter='Cpu*:Small.*/cpu'
+  MOEKIT_TEST_BEST_TACTIC=$tactic MOEKIT_TEST_TACTIC=$tactic OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive \
+    "$@" --gtest_brief=1 --gtest_filter="$tests"
 }
 
 run_tests cpu.avx2 qemu-x86_64 -cpu max,-avx512f "$build/moekit_tests"

@@ -56,8 +56,7 @@ class BlockedProduct {
 
   // Inputs that do not fill a step get a block of their own, so that only they need copying.
   [[nodiscard]] Block block_at(int first_output, std::int64_t first_input) const {
-    const std::int64_t outputs =
-        std::min<std::int64_t>(Tile::block_outputs(tokens_.count), weights_.outputs - first_output);
+    const std::int64_t outputs = std::min<std::int64_t>(Tile::kBlockOutputs, weights_.outputs - first_output);
     const std::int64_t inputs =
         std::min<std::int64_t>(Tile::block_inputs(tokens_.count), weights_.inputs - first_input);
     if (outputs == 0) return {};

@@ -61,13 +61,14 @@ template <WeightFormat Format>
 struct DotTile {
   static constexpr bool kInputsAdjacent = true;
   static constexpr int kOutputs = kTileVectors;
+  // Inputs between prefetches, and the most in one run of the tile.
   static constexpr int kStep = 32;
   static constexpr int kMaxDepth = 768;
   static constexpr int kMaxBlockInputs = 4 * kMaxDepth;
+  static constexpr int kBlockOutputs = 64;
 
   // A few tokens wait for memory, which is fastest over whole rows. More need their panel to stay in L1.
   static constexpr int block_inputs(int tokens) { return tokens <= 4 ? kMaxBlockInputs : kMaxDepth; }
-  static constexpr int block_outputs(int /*tokens*/) { return 64; }
 
   // Puts a token's inputs in the order in which the format widens weights.
   static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
@@ -178,14 +179,12 @@ struct BroadcastTile {
   static constexpr bool kInputsAdjacent = false;
   static constexpr int kOutputs = kTileVectors * kLanes;
   static constexpr int kStep = 4;
-  static constexpr int kMaxDepth = 64;
+  static constexpr int kMaxDepth = 32;
   static constexpr int kMaxBlockInputs = kMaxDepth;
+  static constexpr int kBlockOutputs = kMaxProductOutputs;
 
   // Each input is a stream from memory. More of them at once spare many tokens the reloading of their sums.
   static constexpr int block_inputs(int tokens) { return tokens <= 2 * kTileTokens ? 16 : kMaxDepth; }
-  static constexpr int block_outputs(int tokens) {
-    return tokens <= 2 * kTileTokens ? kMaxProductOutputs : 512;
-  }
 
   static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
     widen_row(row, type, first, count, to);
@@ -213,7 +212,7 @@ struct BroadcastTile {
           prefetch<kOutputs * sizeof(*weights)>(ahead.start);
           ahead.start += ahead.stride;
         }
-        MOEKIT_UNROLL for (int input = 0; input < kStep; ++input, weights += stride) {
+        _Pragma("GCC unroll 1") for (int input = 0; input < kStep; ++input, weights += stride) {
           Floats widened[kColumns];
           MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) {
             widened[column] = Format::widen(weights + column / 2 * 2 * kLanes, column % 2);
