@@ -94,7 +94,7 @@ def sgemm_rate() -> float:
     size = 4096 if torch.get_num_threads() >= 8 else 2048
     left, right = torch.randn(size, size), torch.randn(size, size)
     products = [(left, right)]
-    if torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if torch.backends.mkldnn.is_available():
         products.append((left.to_mkldnn(), right.to_mkldnn()))
     return 2 * size**3 / min(timed(nn.functional.linear, *pair) for pair in products for _ in range(4))
 

@@ -54,11 +54,16 @@ class BlockedProduct {
     bool cold;
   };
 
+  // Tiles of nearly equal depth, since each prefetches only as much as it reads.
+  static int even_depth(std::int64_t inputs) {
+    return static_cast<int>(round_up(ceil_div(inputs, ceil_div(inputs, Tile::kMaxDepth)), Tile::kStep));
+  }
+
   // Inputs that do not fill a step get a block of their own, so that only they need copying.
   [[nodiscard]] Block block_at(int first_output, std::int64_t first_input) const {
     const std::int64_t outputs = std::min<std::int64_t>(Tile::kBlockOutputs, weights_.outputs - first_output);
     const std::int64_t inputs =
-        std::min<std::int64_t>(Tile::block_inputs(tokens_.count), weights_.inputs - first_input);
+        std::min<std::int64_t>(Tile::block_inputs(tokens_.count, depth_), weights_.inputs - first_input);
     if (outputs == 0) return {};
     return {first_output, static_cast<int>(outputs), first_input,
             static_cast<int>(inputs < Tile::kStep ? inputs : inputs - inputs % Tile::kStep)};
@@ -104,7 +109,9 @@ class BlockedProduct {
     return runs_of(pass.next, pass.index * inputs_ahead_, (pass.index + 1) * inputs_ahead_, output);
   }
 
-  float* panel_at(int input) { return panel_.data() + input * kTileTokens; }
+  float* panel_at(int input) {
+    return panel_.data() + (input == 0 ? 0 : input / depth_ * Tile::kMaxDepth * kTileTokens);
+  }
 
   // By value, so that what does not change is worked out once and not for each tile.
   void run_pass(const Pass pass) {
@@ -112,11 +119,10 @@ class BlockedProduct {
     // Groups of nearly equal size, since a small one widens as many weights for fewer multiplies.
     const int first_token = tokens_.count * pass.index / passes_;
     const int tokens = tokens_.count * (pass.index + 1) / passes_ - first_token;
-    for (int input = 0; input < block.inputs; input += Tile::kMaxDepth) {
+    for (int input = 0; input < block.inputs; input += depth_) {
       for (int token = 0; token < tokens; ++token) {
         Tile::pack(tokens_.rows[first_token + token], tokens_.dtype, block.first_input + input,
-                   std::min(Tile::kMaxDepth, block.inputs - input),
-                   panel_at(input) + token * Tile::kMaxDepth);
+                   std::min(depth_, block.inputs - input), panel_at(input) + token * Tile::kMaxDepth);
       }
     }
     static constexpr std::array<void (*)(const TileArguments<Format>&), kTileTokens> kKernels{
@@ -126,8 +132,8 @@ class BlockedProduct {
     float* const sums = sums_ + first_token * kSumsStride + block.first_output;
     for (int output = 0; output < block.outputs; output += Tile::kOutputs) {
       const int outputs = std::min(Tile::kOutputs, block.outputs - output);
-      for (int input = 0; input < block.inputs; input += Tile::kMaxDepth) {
-        const int inputs = std::min(Tile::kMaxDepth, block.inputs - input);
+      for (int input = 0; input < block.inputs; input += depth_) {
+        const int inputs = std::min(depth_, block.inputs - input);
         TileArguments<Format> tile{
             .weights = weight_at(block.first_output + output, block.first_input + input),
             .stride = run_stride(),
@@ -167,8 +173,9 @@ class BlockedProduct {
   const TokenRows& tokens_;
   float* sums_;
   int passes_;
+  int depth_ = even_depth(std::max<std::int64_t>(weights_.inputs, 1));
   // One pass's share of a block's inputs.
-  int inputs_ahead_ = ceil_div(Tile::block_inputs(tokens_.count), passes_);
+  int inputs_ahead_ = ceil_div(Tile::block_inputs(tokens_.count, depth_), passes_);
 };
 
 template <WeightFormat Format>

@@ -38,7 +38,7 @@ struct Ahead {
 template <int kBytes>
 HWY_INLINE void prefetch(std::uintptr_t address) {
   MOEKIT_UNROLL for (int offset = 0; offset < kBytes; offset += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);  // NOLINT(*-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
   }
 }
 
@@ -61,14 +61,16 @@ template <WeightFormat Format>
 struct DotTile {
   static constexpr bool kInputsAdjacent = true;
   static constexpr int kOutputs = kTileVectors;
-  // Inputs between prefetches, and the most in one run of the tile.
+  // Inputs between prefetches, and the most inputs in one call of `run`.
   static constexpr int kStep = 32;
   static constexpr int kMaxDepth = 768;
   static constexpr int kMaxBlockInputs = 4 * kMaxDepth;
   static constexpr int kBlockOutputs = 64;
 
   // A few tokens wait for memory, which is fastest over whole rows. More need their panel to stay in L1.
-  static constexpr int block_inputs(int tokens) { return tokens <= 4 ? kMaxBlockInputs : kMaxDepth; }
+  static constexpr int block_inputs(int tokens, int depth) {
+    return tokens <= 4 ? kMaxBlockInputs / kMaxDepth * depth : depth;
+  }
 
   // Puts a token's inputs in the order in which the format widens weights.
   static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
@@ -184,7 +186,9 @@ struct BroadcastTile {
   static constexpr int kBlockOutputs = kMaxProductOutputs;
 
   // Each input is a stream from memory. More of them at once spare many tokens the reloading of their sums.
-  static constexpr int block_inputs(int tokens) { return tokens <= 2 * kTileTokens ? 16 : kMaxDepth; }
+  static constexpr int block_inputs(int tokens, int depth) {
+    return tokens <= 2 * kTileTokens ? std::min(16, depth) : depth;
+  }
 
   static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
     widen_row(row, type, first, count, to);
