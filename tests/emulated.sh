@@ -24,4 +24,4 @@ run_tests cpu.baseline qemu-x86_64 -cpu qemu64,-pni "$build/moekit_tests"
 cmake -S tests/cpu/arm64 -B "$build/arm64" -G Ninja -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 cmake --build "$build/arm64"
-run_tests cpu.neon qemu-aarch64 -cpu cortex-a72 "$build/arm64/moekit_tests"
+run_tests cpu.neon qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72 "$build/arm64/moekit_tests"

@@ -25,4 +25,3 @@ add_executable(moekit_tests ${tests} ${root}/tests/conformance/small_test.cpp
   ${gtest}/src/gtest-all.cc ${gmock}/src/gmock-all.cc ${gmock}/src/gmock_main.cc)
 target_include_directories(moekit_tests PRIVATE ${gtest} ${gmock})
 target_link_libraries(moekit_tests PRIVATE product)
-target_link_options(moekit_tests PRIVATE -static)
