@@ -216,7 +216,7 @@ struct BroadcastTile {
           prefetch<kOutputs * sizeof(*weights)>(ahead.start);
           ahead.start += ahead.stride;
         }
-        _Pragma("GCC unroll 2") for (int input = 0; input < kStep; ++input, weights += stride) {
+        _Pragma("GCC unroll 1") for (int input = 0; input < kStep; ++input, weights += stride) {
           Floats widened[kColumns];
           MOEKIT_UNROLL for (int column = 0; column < kColumns; ++column) {
             widened[column] = Format::widen(weights + column / 2 * 2 * kLanes, column % 2);
