@@ -21,6 +21,7 @@ RESULTS_FORMAT_VERSION = 1
 # Measured on the peers' card. MXFP4 multiplies in bf16.
 BYTES_PER_US = 3.18e6
 FLOPS_PER_US = {"bf16": 715e6, "fp8": 1280e6, "mxfp4": 715e6}
+PEERS_INPUTS = {"bf16": "plain", "fp8": "fp8_block", "mxfp4": "plain"}
 
 # The first step: speed against the best peer, as a geometric mean and in the worst cell.
 FIRST_STEP_MEAN = 0.9
@@ -124,7 +125,9 @@ def add_results(report: Json, cells: list[Cell], weight_format: str) -> set[str]
         if row["status"] == "ok" and not share_of_floor(row) > 0:
             raise ValueError(f"the row for {row['tokens']} tokens has a time of {row['time_us']}")
         cell.rows.append(row)
+        inputs = row.get("input_format", "plain")
         settings = {
+            f"the input format is {inputs}": inputs != PEERS_INPUTS[weight_format],
             f"the device is {device}": "H100" not in device,
             f"the activation is {row['activation']}": row["activation"] != "swiglu",
             f"the layout is {shape['layout']}": shape["layout"] != "default",

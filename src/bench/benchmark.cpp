@@ -90,7 +90,8 @@ void Benchmark::require_memory(int copies) const {
   const double weights = static_cast<double>(shape.expert_bytes()) * shape.spec->experts;
   const double x_and_y = 2 * static_cast<double>(std::ranges::max(request_.tokens)) * shape.spec->hidden *
                          size_of(shape.spec.io_type());
-  const double needed = weights * copies + x_and_y + static_cast<double>(workspace_bytes_);
+  const double needed = RandomWeights::bytes_needed(shape, request_.device, copies) + x_and_y +
+                        static_cast<double>(workspace_bytes_);
   const auto present = static_cast<double>(hardware_.memory_bytes);
   if (needed <= present) return;
   fail<Unsupported>(

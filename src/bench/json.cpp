@@ -65,6 +65,8 @@ Json::Value result_json(const LayerSpec& spec, const Result& result) {
   json["reason"] = text_or_null(result.reason);
   json["kernel"] = text_or_null(result.kernel);
   json["format"] = std::string(name_of(spec->format));
+  json["input_format"] = std::string(name_of(spec->input_format));
+  json["io_type"] = std::string(name_of(spec.io_type()));
   json["activation"] = spec->activation.name();
   json["error"] = number_or_null(result.error);
   json["time_us"] = timing ? timing->median_us : Json::Value();

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 
 #include "layer/check.h"
 #include "layer/fail.h"
+#include "layer/projection.h"
 #include "moekit/model.h"
 
 namespace moekit::bench {
@@ -34,6 +36,49 @@ int shard_of(int size, std::string_view what, std::int64_t ranks, std::string_vi
   return static_cast<int>(size / ranks);
 }
 
+int parse_group_size(std::string_view text) {
+  if (text == "row") return ScaleGrid::kWhole;
+  int size = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), size);
+  if (error != std::errc{} || end != text.end() || size < 1 || size > kMaxWidth || size % 32 != 0) {
+    fail("--group-size must be a multiple of 32 up to {}, or row, got '{}'", kMaxWidth, text);
+  }
+  return size;
+}
+
+QuantizeOptions resolve_groups(const ShapeRequest& request, Format format) {
+  const bool grouped = format == Format::int8 || format == Format::int4;
+  if (request.group_size && !grouped) fail("--group-size is for int8 and int4, not {}", name_of(format));
+  if (request.zero_points && format != Format::int4)
+    fail("--zero-points is for int4, not {}", name_of(format));
+  if (!grouped) return {};
+  return {
+      .group_size = request.group_size ? parse_group_size(*request.group_size) : usual_grid(format).columns,
+      .zero_points = request.zero_points};
+}
+
+DType parse_io_type(std::string_view name) {
+  for (const DType type : {DType::bf16, DType::fp16, DType::fp32}) {
+    if (name == name_of(type)) return type;
+  }
+  fail("--io-type must be bf16, fp16 or fp32, got '{}'", name);
+}
+
+void resolve_formats(const ShapeRequest& request, LayerFields& fields) {
+  const bool fp16_model = fields.format == Format::fp16;
+  if (request.format) fields.format = parse_format(*request.format);
+  if (request.input_format) {
+    fields.input_format = parse_input_format(*request.input_format);
+  } else if (fields.format == Format::fp8) {
+    fields.input_format = InputFormat::fp8_block;
+  }
+  if (request.io_type) {
+    fields.io_type = parse_io_type(*request.io_type);
+  } else if (fp16_model && is_quantized(fields.format)) {
+    fields.io_type = DType::fp16;
+  }
+}
+
 }  // namespace
 
 Layout Layout::parse(std::string_view name) {
@@ -52,13 +97,29 @@ std::int64_t Shape::first_rows() const {
 }
 
 std::int64_t Shape::expert_bytes() const {
-  const std::int64_t weights = (first_rows() + spec->inter) * spec->hidden;
+  const auto matrix_bytes = [&](std::int64_t outputs, std::int64_t inputs) {
+    if (!is_quantized(spec->format)) return outputs * inputs * size_of(storage_type(spec->format));
+    const QuantizedTensors tensors =
+        quantized_layout(spec->format, TensorView(nullptr, DType::bf16, {1, outputs, inputs}), groups);
+    std::int64_t bytes = 0;
+    for (const auto& tensor : {tensors.weight, tensors.scales, tensors.zero_points, tensors.global_scales}) {
+      if (tensor.given()) bytes += tensor.elements() * size_of(tensor.dtype);
+    }
+    return bytes;
+  };
   const std::int64_t biases = bias ? first_rows() + spec->hidden : 0;
-  return weights * size_of(storage_type(spec->format)) + biases * size_of(spec.io_type());
+  return first_rows() / spec->inter * matrix_bytes(spec->inter, spec->hidden) +
+         matrix_bytes(spec->hidden, spec->inter) + biases * size_of(spec.io_type());
 }
 
 std::string Shape::describe() const {
   std::string text = (model.empty() ? "" : model + ": ") + spec.describe();
+  if (groups.group_size == ScaleGrid::kWhole) {
+    text += ", a scale for each row";
+  } else if (groups.group_size > 0) {
+    text += fmt::format(", groups of {}", groups.group_size);
+  }
+  if (groups.zero_points) text += " with zero points";
   if (!quantization.empty()) text += fmt::format(" (not the checkpoint's {})", quantization);
   if (bias) text += ", biases";
   if (layout != Layout{}) text += fmt::format(", {}", layout.name());
@@ -77,7 +138,7 @@ Shape resolve(const ShapeRequest& request) {
   override_size("--hidden", request.hidden, kMaxWidth, fields.hidden);
   override_size("--inter", request.inter, kMaxWidth, fields.inter);
   if (request.activation) fields.activation = Activation::parse(*request.activation);
-  if (request.format) fields.format = parse_format(*request.format);
+  resolve_formats(request, fields);
 
   if (fields.identity_ids.count > 0) fields.identity_ids.first = fields.experts;
   const int routed_ids = fields.experts + fields.identity_ids.count;
@@ -89,10 +150,15 @@ Shape resolve(const ShapeRequest& request) {
     fail("layout {} interleaves a gate's rows, but activation {} has no gate", layout.name(),
          fields.activation.name());
   }
+  if (layout != Layout{} && is_quantized(fields.format)) {
+    fail("layout {} is for plain weights: {} ones are brought into one layout as they load", layout.name(),
+         name_of(fields.format));
+  }
   return {.spec = LayerSpec(fields),
           .routed_ids = routed_ids,
           .layout = layout,
           .bias = request.bias || layer.expert_biases,
+          .groups = resolve_groups(request, fields.format),
           .model = model.name,
           .quantization = model.quantization,
           .tp = static_cast<int>(request.tp),

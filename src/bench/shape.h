@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "moekit/quantize.h"
 #include "moekit/spec.h"
 
 namespace moekit::bench {
@@ -29,6 +30,11 @@ struct ShapeRequest {
   std::optional<std::int64_t> inter{};
   std::optional<std::string> activation{};
   std::optional<std::string> format{};
+  // These four are for quantised formats. A group size is a number of inputs, or "row".
+  std::optional<std::string> input_format{};
+  std::optional<std::string> io_type{};
+  std::optional<std::string> group_size{};
+  bool zero_points = false;
   std::string layout = "default";
   bool bias = false;
   std::int64_t tp = 1;
@@ -42,14 +48,18 @@ struct Shape {
   int routed_ids = 0;
   Layout layout{};
   bool bias = false;
+  // For int8 and int4, where the group size is never 0.
+  QuantizeOptions groups{};
   // Where it came from. `model` is empty if only sizes were given.
   std::string model{};
+  // The scheme that the model's config names, if the spec's format is not that scheme's.
   std::string quantization{};
   int tp = 1;
   int ep = 1;
 
   // The rows of an expert's first matrix: those of the gate and of the up projection.
   [[nodiscard]] std::int64_t first_rows() const;
+  // What a call reads of an expert that it touches: values, scales, zero points and biases.
   [[nodiscard]] std::int64_t expert_bytes() const;
   [[nodiscard]] std::string describe() const;
 };

@@ -80,10 +80,12 @@ bool Trial::passes(Result& result) {
   const Call& call = schedule_.calls.back();
   const Batch batch = batches_.batch(call.routing);
   if (expected_.empty()) {
-    expected_ =
-        reference::expert_rows(spec_, options_.device, weights_.copy(call.copy), batch, checked_tokens_);
+    slack_.resize(checked_tokens_.size());
+    expected_ = reference::expert_rows(spec_, options_.device, weights_.plain_copy(call.copy), batch,
+                                       checked_tokens_, slack_);
   }
-  const double error = reference::worst_row_error(options_.device, batch.y, checked_tokens_, expected_);
+  const double error =
+      reference::worst_row_error(options_.device, batch.y, checked_tokens_, expected_, slack_);
   const double limit = reference::error_limit(spec_);
   result.error = error;
   if (error <= limit) return true;

@@ -44,6 +44,7 @@ class Trial {
   std::vector<std::int64_t> checked_tokens_;
   // Computed once a tactic has run.
   std::vector<double> expected_;
+  std::vector<double> slack_;
 };
 
 }  // namespace moekit::bench

@@ -25,14 +25,27 @@ class RandomWeights {
  public:
   RandomWeights(const Shape& shape, Device device, int copies, std::uint64_t seed);
 
+  // The memory that the constructor takes, at its peak.
+  static double bytes_needed(const Shape& shape, Device device, int copies);
+
+  // As the device's kernels read them.
   [[nodiscard]] ExpertWeights copy(int index) const;
+  // The same values in Packing::plain, for the reference.
+  [[nodiscard]] ExpertWeights plain_copy(int index) const;
 
  private:
-  Shape shape_;
-  DeviceTensor first_;
-  DeviceTensor first_bias_;
-  DeviceTensor down_;
-  DeviceTensor down_bias_;
+  MutableTensorView allocate(const TensorLayout& layout);
+  TensorView normal(const TensorLayout& layout, std::uint64_t seed, double stddev);
+  void draw_plain(const Shape& shape, std::int64_t experts, std::uint64_t seed);
+  void draw_quantized(const Shape& shape, std::int64_t experts, std::uint64_t seed);
+  TensorView bias(const Shape& shape, std::int64_t experts, std::int64_t outputs, std::uint64_t seed);
+
+  Device device_;
+  int experts_per_copy_;
+  std::vector<Buffer> buffers_;
+  // All the copies, one after the other.
+  ExpertWeights plain_;
+  ExpertWeights packed_;
 };
 
 // One x and one y, and a schedule's routings, on a device.

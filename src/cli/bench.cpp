@@ -21,17 +21,22 @@ struct Options {
   std::optional<std::string> json{};
 };
 
+// A quantised kernel's name also says what it computes in.
+int kernel_width(const bench::Benchmark& benchmark) {
+  return is_quantized(benchmark.request().shape.spec->format) ? 46 : 26;
+}
+
 void print_heading(std::FILE* out, const bench::Benchmark& benchmark) {
   fmt::print(out, "{}\n{}\n\n", benchmark.request().shape.describe(), benchmark.hardware().describe());
-  fmt::print(out, "{:>8}  {:<24}{:>12}{:>8}{:>10}{:>9}{:>9}{:>9}\n", "tokens", "kernel", "time (us)",
-             "spread", "TFLOP/s", "GB/s", "experts", "error");
+  fmt::print(out, "{:>8}  {:<{}}{:>12}{:>8}{:>10}{:>9}{:>9}{:>9}\n", "tokens", "kernel",
+             kernel_width(benchmark), "time (us)", "spread", "TFLOP/s", "GB/s", "experts", "error");
   std::fflush(out);
 }
 
-void print_row(std::FILE* out, const Result& result) {
+void print_row(std::FILE* out, int width, const Result& result) {
   std::string name = result.kernel.empty() ? result.tactic : result.kernel;
   if (result.tactic == bench::kAutoTactic && !result.kernel.empty()) name += " (auto)";
-  fmt::print(out, "{:>8}  {:<24}", result.tokens, name);
+  fmt::print(out, "{:>8}  {:<{}}", result.tokens, name, width);
   if (const auto& timing = result.timing) {
     fmt::print(out, "{:>12.1f}{:>8}{:>10.3f}{:>9.1f}{:>9.1f}{:>9.1e}{}\n", timing->median_us,
                timing->spread ? fmt::format("{:.1f}%", 100 * *timing->spread) : "-", result.tflops(),
@@ -67,7 +72,7 @@ ExitCode run(const Options& options) {
   print_heading(table, benchmark);
   benchmark.run([&](const Result& result) {
     results.push_back(result);
-    print_row(table, result);
+    print_row(table, kernel_width(benchmark), result);
     if (save_each_row) save(AtomicFile(*options.json), bench::results_json(benchmark, results));
   });
   if (json_to_stdout) fmt::print("{}", bench::results_json(benchmark, results));

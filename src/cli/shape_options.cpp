@@ -12,6 +12,14 @@ void ShapeOptions::add_to(const Command& command) {
   command.option({"--tp", "Take one of this many shards of the intermediate size"}, shape.tp);
   command.option({"--ep", "Take one of this many shards of the experts"}, shape.ep);
   command.option({"--format", "The weights' format (default: the model's type, or bf16)"}, shape.format);
+  command.option(
+      {"--input-format", "What the GEMMs' inputs are quantised to (default: fp8_block for fp8, else plain)"},
+      shape.input_format);
+  command.option({"--io-type", "The type of x and y with quantised weights: bf16, fp16 or fp32"},
+                 shape.io_type);
+  command.option({"--group-size", "Inputs to a scale, or row (default: 128 for int4, row for int8)"},
+                 shape.group_size);
+  command.flag({"--zero-points", "Give each group of int4 weights a zero point"}, shape.zero_points);
   command.option({"--activation", "As relu2 or step_swiglu:limit=7 (default: the model's, or swiglu)"},
                  shape.activation);
   command.option({"--layout", "default, transposed, interleaved or transposed_interleaved"}, shape.layout);

@@ -31,6 +31,30 @@ TEST(Schedule, CountsTheBytesOfTouchedExpertsOnly) {
   EXPECT_EQ(schedule.flops, 1'572'864);
 }
 
+TEST(Schedule, CountsScalesAndZeroPoints) {
+  // Three matrices of 65,536 weights.
+  const auto bytes = [](const std::string& format, const std::optional<std::string>& group = {},
+                        bool zeros = false) {
+    return resolve({.experts = 1,
+                    .top_k = 1,
+                    .hidden = 256,
+                    .inter = 256,
+                    .format = format,
+                    .group_size = group,
+                    .zero_points = zeros})
+               .expert_bytes() /
+           3;
+  };
+  EXPECT_EQ(bytes("fp8"), 65'536 + 16);
+  EXPECT_EQ(bytes("fp8_channel"), 65'536 + 1024);
+  EXPECT_EQ(bytes("mxfp8"), 65'536 + 2048);
+  EXPECT_EQ(bytes("mxfp4"), 32'768 + 2048);
+  EXPECT_EQ(bytes("nvfp4"), 32'768 + 4096 + 4);
+  EXPECT_EQ(bytes("int4"), 32'768 + 1024);
+  EXPECT_EQ(bytes("int4", "32", true), 32'768 + 4096 + 2048);
+  EXPECT_EQ(bytes("int4", "row"), 32'768 + 512);
+}
+
 TEST(Schedule, AShardCountsItsOwnSlots) {
   const Schedule whole = make_schedule(small_shape(), {.tokens = 10'000});
   const Schedule shard = make_schedule(small_shape(4), {.tokens = 10'000});

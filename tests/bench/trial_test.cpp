@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <set>
 
 #include "moekit/error.h"
@@ -108,6 +109,29 @@ TEST(Workload, OutputsAreNearOne) {
     double squares = 0;
     for (const double value : y) squares += value * value;
     EXPECT_NEAR(std::sqrt(squares / static_cast<double>(y.size())), 1, 0.3);
+  }
+}
+
+TEST(Workload, QuantisedOutputsAreNearOneAndEachCopyDiffers) {
+  for (const Format format : all_formats()) {
+    for (const InputFormat inputs : input_formats_for(format)) {
+      const Shape shape = resolve({.experts = 4,
+                                   .top_k = 2,
+                                   .hidden = 256,
+                                   .inter = 160,
+                                   .format = std::string(name_of(format)),
+                                   .input_format = std::string(name_of(inputs))});
+      const RandomWeights weights(shape, Device::cpu(), 2, 1);
+      const RandomBatches batches(shape.spec, Device::cpu(), make_schedule(shape, {.tokens = 4}), 2);
+      const auto output = [&](int copy) {
+        return reference::expert_rows(shape.spec, Device::cpu(), weights.plain_copy(copy), batches.batch(0),
+                                      reference::sample_tokens(4, 4, 0));
+      };
+      const std::vector<double> y = output(1);
+      const double squares = std::inner_product(y.begin(), y.end(), y.begin(), 0.0);
+      EXPECT_NEAR(std::sqrt(squares / static_cast<double>(y.size())), 1, 0.3) << shape.describe();
+      EXPECT_NE(y, output(0)) << shape.describe();
+    }
   }
 }
 
