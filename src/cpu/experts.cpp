@@ -9,6 +9,7 @@
 #include "layer/arena.h"
 #include "layer/integer.h"
 #include "layer/scalar.h"
+#include "layer/stage_marks.h"
 
 namespace moekit::cpu {
 namespace {
@@ -69,6 +70,7 @@ class ExpertsRun {
 
   void run(int threads) const {
     const std::int64_t groups = sort_into_groups();
+    end_stage("sort");
     const TaskGrid up_tasks(groups, spec_->inter,
                             Matrix::of(interleaved_.value_or(weights_.up.weight)).layout, kMaxInterWidth,
                             threads);
@@ -79,13 +81,16 @@ class ExpertsRun {
     {
 #pragma omp for schedule(dynamic)
       for (std::int64_t index = 0; index < up_tasks.size(); ++index) project_up(up_tasks[index]);
+      end_stage("gemm 1");
 #pragma omp for schedule(dynamic)
       for (std::int64_t index = 0; index < down_tasks.size(); ++index) project_down(down_tasks[index]);
+      end_stage("gemm 2");
 #pragma omp for schedule(static) nowait
       for (std::int64_t index = 0; index < batch_.tokens() * stripes; ++index) {
         combine(index / stripes, static_cast<int>(index % stripes) * kCombineWidth);
       }
     }
+    end_stage("combine");
   }
 
  private:

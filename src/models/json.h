@@ -49,6 +49,7 @@ class JsonField {
   // Throws "<source>: '<field>' must be <rule>, got <value>", or that it is missing.
   [[noreturn]] void must_be(std::string_view rule) const;
   [[nodiscard]] const std::string& source() const;
+  [[nodiscard]] const Json::Value& value() const { return *value_; }
 
  private:
   struct Document;
