@@ -131,8 +131,6 @@ Shape resolve(const ShapeRequest& request) {
   const Model model = request.model ? load_model(*request.model) : Model{};
   const MoeLayer layer = request.model ? model.first_moe_layer() : MoeLayer{};
   LayerFields fields = layer.block.experts;
-  fields.experts -= layer.block.routing.fused_shared;
-  fields.top_k -= layer.block.routing.fused_shared;
   override_size("--experts", request.experts, kMaxExperts, fields.experts);
   override_size("--top-k", request.top_k, kMaxTopK, fields.top_k);
   override_size("--hidden", request.hidden, kMaxWidth, fields.hidden);
