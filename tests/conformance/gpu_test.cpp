@@ -48,6 +48,21 @@ TEST_P(Graphs, ReplayWithOtherRoutingsAndWeights) {
                  .chunk_tokens = 32});
 }
 
+TEST_P(Graphs, ReplayQuantisedLayers) {
+  using enum InputFormat;
+  for (const Scheme& scheme : std::vector<Scheme>{{Format::fp8, fp8_block},
+                                                  {Format::fp8_tensor, fp8_static},
+                                                  {Format::mxfp4, plain},
+                                                  {Format::nvfp4, nvfp4},
+                                                  {Format::int4, fp8_token}}) {
+    for (const int tokens : {2, 150}) {
+      check_replays(
+          LayerCase{.layer = {.experts = 6, .top_k = 2, .hidden = 160, .inter = 96}, .tokens = tokens}.in(
+              scheme));
+    }
+  }
+}
+
 // Kernels that start before the previous one ends must still wait for its output, and for its workspace.
 TEST_P(Graphs, LayersFollowEachOtherWithoutAPause) {
   constexpr int kLayers = 4;
@@ -106,38 +121,82 @@ TEST_P(Graphs, OutliveALongerCall) {
 
 MOEKIT_TEST_ON(Graphs, Device::cuda());
 
-class FastBackEnds : public DeviceTest {};
-
 // The other tests skip a tactic that refuses, so they would pass if every case fell to the general kernel.
-TEST_P(FastBackEnds, AcceptAligned16BitCasesInEveryStoredLayout) {
-  // The sm90 kernels have no PTX.
-  const bool runs_sm90 = gpu_info().capability == 90 && std::getenv("CUDA_FORCE_PTX_JIT") == nullptr;
-  const std::string fastest = runs_sm90 ? "sm90" : "sm80";
-  for (const Format format : {Format::bf16, Format::fp16}) {
-    for (const Layout& layout : kStoredLayouts) {
-      for (const int tokens : {1, 300}) {
-        const LayerData data(
-            {.layer = {.experts = 4, .top_k = 2, .hidden = 136, .inter = 72, .format = format},
-             .tokens = tokens,
-             .layout = layout,
-             .biases = Biases::both},
-            device());
-        const auto choice_within = [&](const std::string& back_end) -> std::string {
-          try {
-            const Plan plan(data.spec(), device(), {.max_tokens = tokens, .tactic = back_end});
-            return std::string(plan.tactic_for(data.weights(), data.batch()));
-          } catch (const Error& error) {
-            return std::string("refused: ") + error.what();
-          }
-        };
-        EXPECT_TRUE(choice_within("").starts_with(fastest + "."))
-            << data.setup.describe() << ": the automatic choice is " << choice_within("");
-        for (const std::string& back_end : std::set<std::string>{fastest, "sm80"}) {
-          EXPECT_TRUE(choice_within(back_end).starts_with(back_end + "."))
-              << data.setup.describe() << ": " << back_end << " " << choice_within(back_end);
-        }
+class FastBackEnds : public DeviceTest {
+ protected:
+  static void expect_accepted(LayerCase setup) {
+    setup.biases = Biases::both;
+    for (const int tokens : {1, 300}) {
+      setup.tokens = tokens;
+      const LayerData data(setup, device());
+      const std::string fastest = gpu_info().capability == 90 ? "sm90" : "sm80";
+      EXPECT_TRUE(choice_within("", data).starts_with(fastest + "."))
+          << setup.describe() << ": the automatic choice is " << choice_within("", data);
+      for (const std::string& back_end : std::set<std::string>{fastest, "sm80"}) {
+        EXPECT_TRUE(choice_within(back_end, data).starts_with(back_end + "."))
+            << setup.describe() << ": " << back_end << " " << choice_within(back_end, data);
       }
     }
+  }
+
+  static std::string choice_within(const std::string& back_end, const LayerData& data) {
+    try {
+      const Plan plan(data.spec(), device(), {.max_tokens = data.setup.tokens, .tactic = back_end});
+      return std::string(plan.tactic_for(data.weights(), data.batch()));
+    } catch (const Error& error) {
+      return std::string("refused: ") + error.what();
+    }
+  }
+};
+
+TEST_P(FastBackEnds, AcceptAligned16BitCasesInEveryStoredLayout) {
+  for (const Format format : {Format::bf16, Format::fp16}) {
+    for (const Layout& layout : kStoredLayouts) {
+      expect_accepted({.layer = {.experts = 4, .top_k = 2, .hidden = 136, .inter = 72, .format = format},
+                       .layout = layout});
+    }
+  }
+}
+
+TEST_P(FastBackEnds, AcceptEveryQuantisedFormat) {
+  for (const Scheme& scheme : all_schemes()) {
+    for (const DType io_type : {DType::bf16, DType::fp16}) {
+      for (const Layout& layout : {kStoredLayouts[0], kStoredLayouts[2], kSeparateLayout}) {
+        const int inter = layout.separate ? 352 : 192;
+        expect_accepted(
+            LayerCase{.layer = {.experts = 4, .top_k = 2, .hidden = 320, .inter = inter}, .layout = layout}
+                .in(scheme, io_type));
+      }
+    }
+  }
+}
+
+TEST_P(FastBackEnds, AcceptInt4AsCheckpointsHaveIt) {
+  for (const int group : {32, 64, 128, ScaleGrid::kWhole}) {
+    expect_accepted({.layer = {.experts = 4,
+                               .top_k = 2,
+                               .hidden = 256,
+                               .inter = 192,
+                               .format = Format::int4,
+                               .transforms_inputs = true},
+                     .quantized = {.grid = ScaleGrid{1, group},
+                                   .scale_type = DType::fp16,
+                                   .zero_points = true,
+                                   .order = true,
+                                   .pre_scale = DType::fp16}});
+  }
+}
+
+TEST_P(FastBackEnds, MultiplyFp8ByFp8OnHopper) {
+  if (gpu_info().capability != 90) GTEST_SKIP() << "only the sm90 back end uses FP8 tensor cores";
+  for (const Scheme& scheme : std::vector<Scheme>{{Format::fp8, InputFormat::fp8_block},
+                                                  {Format::fp8_tensor, InputFormat::fp8_static},
+                                                  {Format::fp8_channel, InputFormat::fp8_token}}) {
+    const LayerData data(
+        LayerCase{.layer = {.experts = 4, .top_k = 2, .hidden = 256, .inter = 128}, .tokens = 2000}.in(
+            scheme),
+        device());
+    EXPECT_TRUE(choice_within("", data).ends_with(" as fp8_e4m3)")) << choice_within("", data);
   }
 }
 

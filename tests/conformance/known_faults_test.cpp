@@ -17,7 +17,21 @@ LayerFields in_format(Format format, const char* activation = "swiglu") {
   return layer;
 }
 
-void fill(Tensor& tensor, double value) { tensor.assign(std::vector<double>(tensor.view.elements(), value)); }
+// In every format, and every input format.
+std::vector<LayerFields> in_every_scheme() {
+  std::vector<LayerFields> layers;
+  for (const Format format : plain_formats()) layers.push_back(in_format(format));
+  for (const Scheme& scheme : all_schemes()) {
+    layers.emplace_back(in_format(scheme.format)).input_format = scheme.input_format;
+  }
+  return layers;
+}
+
+void fill_matrices(const LayerData& data, Tensor& matrices, Scales& scales, double value) {
+  const Format format = data.setup.layer.format;
+  if (is_quantized(format)) return scales.fill_with(matrices, format, value);
+  matrices.fill(value);
+}
 
 std::vector<double> output_of(const Plan& plan, LayerData& data) {
   const Region workspace(data.device, plan.workspace_bytes(data.setup.tokens));
@@ -29,9 +43,9 @@ std::vector<double> output_of(const Plan& plan, LayerData& data) {
 class KnownFaults : public ConformanceTest {};
 
 TEST_P(KnownFaults, ABadRowDoesNotSpread) {
-  for (const Format format : all_formats()) {
+  for (const LayerFields& layer : in_every_scheme()) {
     for (const double bad : {NAN, INFINITY}) {
-      LayerData clean = LayerData::drawn({.layer = in_format(format), .tokens = 4}).copy_on(device());
+      LayerData clean = LayerData::drawn({.layer = layer, .tokens = 4}).copy_on(device());
       LayerData spoilt = clean.copy_on(device());
       std::vector<double> x = clean.x.values();
       std::fill(x.end() - kLayer.hidden, x.end(), bad);
@@ -39,7 +53,9 @@ TEST_P(KnownFaults, ABadRowDoesNotSpread) {
       judge_tactics(clean, [&](const Plan& plan) {
         const std::vector<double> before = output_of(plan, clean);
         const std::vector<double> after = output_of(plan, spoilt);
-        if (std::isfinite(after.back())) return "hides the bad row";
+        // Quantised inputs saturate.
+        if (layer.input_format == InputFormat::plain && std::isfinite(after.back()))
+          return "hides the bad row";
         return std::equal(before.begin(), before.end() - kLayer.hidden, after.begin()) ? ""
                                                                                        : "changed a good row";
       });
@@ -54,7 +70,7 @@ TEST_P(KnownFaults, AnIdleExpertsWeightsDoNotMatter) {
                                        .tokens = 5,
                                        .layout = layout,
                                        .biases = Biases::both});
-    fill(data.topk_ids, 1);
+    data.topk_ids.fill(1);
     for (Tensor* tensor : {&data.up, &data.down, &data.up_bias, &data.down_bias}) {
       std::vector<double> values = tensor->values();
       std::fill_n(values.begin(), values.size() / 3, NAN);
@@ -80,11 +96,11 @@ TEST_P(KnownFaults, RepeatedIdsAreBothSummed) {
 TEST_P(KnownFaults, NoKernelDropsTheLimit) {
   for (const Format format : all_formats()) {
     LayerData data = LayerData::drawn(
-        {.layer = in_format(format, "clamped_swiglu:limit=10"), .tokens = 1, .layout = {"separate", true}});
-    fill(data.x, 1);
-    fill(data.gate, 20.0 / kLayer.hidden);
-    fill(data.up, -30.0 / kLayer.hidden);
-    fill(data.down, 1.0 / kLayer.inter);
+        {.layer = in_format(format, "clamped_swiglu:limit=10"), .tokens = 1, .layout = kSeparateLayout});
+    data.x.fill(1);
+    fill_matrices(data, data.gate, data.gate_scales, 24.0 / kLayer.hidden);
+    fill_matrices(data, data.up, data.up_scales, -32.0 / kLayer.hidden);
+    fill_matrices(data, data.down, data.down_scales, 1.0 / kLayer.inter);
     data.topk_weights.assign({0.5, 0.5});
     check(data, {{0}, std::vector<double>(kLayer.hidden, -99.99546)});
   }
@@ -99,14 +115,15 @@ TEST_P(KnownFaults, SumsFarPastTheRangeOfExpStayFinite) {
 }
 
 TEST_P(KnownFaults, ZeroIsExactlyZero) {
-  for (const Format format : all_formats()) {
+  for (LayerFields layer : in_every_scheme()) {
     const Expected zeros{{0, 1}, std::vector<double>(2 * kLayer.hidden)};
-    LayerData no_input = LayerData::drawn({.layer = in_format(format), .tokens = 2});
-    fill(no_input.x, 0);
+    LayerData no_input = LayerData::drawn({.layer = layer, .tokens = 2});
+    no_input.x.fill(0);
     check(no_input, zeros);
-    LayerData all_negative = LayerData::drawn({.layer = in_format(format, "relu2"), .tokens = 2});
-    fill(all_negative.x, 1);
-    fill(all_negative.up, -1);
+    layer.activation = Activation::parse("relu2");
+    LayerData all_negative = LayerData::drawn({.layer = layer, .tokens = 2});
+    all_negative.x.fill(1);
+    fill_matrices(all_negative, all_negative.up, all_negative.up_scales, -1);
     check(all_negative, zeros);
   }
 }
@@ -187,7 +204,7 @@ TEST_P(KnownFaults, ShardsSumToTheWholeLayer) {
   const LayerFields whole{.experts = 4, .top_k = 2, .hidden = 64, .inter = 384, .format = Format::fp32};
   const LayerData inputs = LayerData::drawn({.layer = whole, .tokens = 19, .biases = Biases::both});
   LayerData data = inputs.copy_on(device());
-  fill(data.y, 0);
+  data.y.fill(0);
   Batch batch = data.batch();
   batch.addend = batch.y;
   for (const int first_expert : {0, 2}) {
@@ -195,7 +212,7 @@ TEST_P(KnownFaults, ShardsSumToTheWholeLayer) {
       const auto cut = [&](const TensorView& view, int inner_dim) {
         return view.slice(0, first_expert, 2).slice(inner_dim, first_inner, 192);
       };
-      const auto [gate, up, down] = data.weights();
+      const auto [gate, up, down, gate_up_input, down_input] = data.weights();
       const ExpertWeights weights{
           {cut(gate.weight, 1), cut(gate.bias, 1)},
           {cut(up.weight, 1), cut(up.bias, 1)},
@@ -221,7 +238,7 @@ TEST(ConformanceChecks, RejectZerosSlightErrorsAndStrayWrites) {
         LayerData::drawn({.layer = in_format(format), .tokens = 4, .batch_spacing = Spacing::padded});
     const Expected expected = expected_of(data);
     EXPECT_NE(fault_in_output(data, expected), "");
-    fill(data.y, 0);
+    data.y.fill(0);
     EXPECT_NE(fault_in_output(data, expected), "");
     std::vector<double> slightly_off = expected.rows;
     for (double& value : slightly_off) value *= 1.02;

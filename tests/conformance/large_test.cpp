@@ -63,6 +63,48 @@ TEST_P(Large, WeightsPast2To32Elements) {
   }
 }
 
+// GEMM 2 sums 14,336 products, which FP8 tensor cores cannot do in their own accumulators.
+TEST_P(Large, MixtralInFp8) {
+  LayerCase setup{.layer = {.experts = 8, .top_k = 2, .hidden = 4096, .inter = 14336}, .tokens = 1};
+  check_sample(setup.in({Format::fp8, InputFormat::fp8_block}), 1);
+  setup.tokens = 1024;
+  check_sample(setup.in({Format::fp8, InputFormat::fp8_block}), 3);
+  check_sample(setup.in({Format::fp8_tensor, InputFormat::fp8_static}), 3);
+}
+
+// The fused gate and up have 7.5·10⁹ codes.
+TEST_P(Large, QuantisedDeepSeekV3) {
+  LayerCase setup{.layer = {.experts = 256, .top_k = 8, .hidden = 7168, .inter = 2048}, .tokens = 2048};
+  check_sample(setup.in({Format::fp8, InputFormat::fp8_block}), 2);
+  setup.tokens = 2;
+  check_sample(setup.in({Format::nvfp4, InputFormat::plain}), 2);
+}
+
+// Even packed, each tensor has more than 2^32 bytes.
+TEST_P(Large, FourBitWeightsPast2To32Bytes) {
+  check_sample({.layer = {.experts = 272, .top_k = 2, .hidden = 31744, .inter = 1024, .format = Format::int4},
+                .tokens = 19,
+                .layout = kSeparateLayout,
+                .quantized = {.zero_points = true}},
+               2);
+}
+
+TEST_P(Large, GptOssInMxfp4) {
+  for (const int tokens : {1, 1024}) {
+    check_sample({.layer = {.experts = 32,
+                            .top_k = 4,
+                            .hidden = 2880,
+                            .inter = 2880,
+                            .activation = Activation::parse("clamped_swiglu:alpha=1.702,beta=1,limit=7"),
+                            .format = Format::mxfp4},
+                  .tokens = tokens,
+                  .layout = kStoredLayouts[2],
+                  .biases = Biases::both,
+                  .spread = kClampingSpread},
+                 4);
+  }
+}
+
 // x and y have more than 2^31 elements.
 TEST_P(Large, TwoMillionTokens) {
   check_sample({.layer = {.experts = 8, .top_k = 2, .hidden = 1032, .inter = 64}, .tokens = 1 << 21}, 512);

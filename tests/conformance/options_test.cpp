@@ -1,3 +1,4 @@
+#include "layer/integer.h"
 #include "support/conformance.h"
 
 namespace moekit::test {
@@ -7,14 +8,20 @@ constexpr LayerFields kLayer{.experts = 6, .top_k = 3, .hidden = 136, .inter = 7
 
 class Options : public ConformanceTest {
  protected:
-  // Few and many tokens take different kernels.
+  // Few and many tokens take different kernels. The quantised formats take turns.
   void check_in_every_format(LayerCase setup, std::initializer_list<int> token_counts = {3, 90}) {
-    for (const Format format : all_formats()) {
-      for (const int tokens : token_counts) {
+    for (const int tokens : token_counts) {
+      setup.tokens = tokens;
+      for (const Format format : plain_formats()) {
         setup.layer.format = format;
-        setup.tokens = tokens;
         check(setup);
       }
+      // The fast kernels want rows of 8-bit weights to be multiples of 16 bytes.
+      LayerCase wider = setup;
+      wider.layer.hidden = round_up(setup.layer.hidden, 16);
+      wider.layer.inter = round_up(setup.layer.inter, 16);
+      check_in_next_scheme(wider);
+      check_in_next_scheme(wider);
     }
   }
 };

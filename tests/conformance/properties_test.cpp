@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "layer/integer.h"
 #include "support/conformance.h"
 #include "support/route_case.h"
 
@@ -43,7 +44,7 @@ LayerCase draw_layer_case() {
                             .hidden = width(),
                             .inter = width(),
                             .activation = pick(all_activations()),
-                            .format = pick(all_formats()),
+                            .format = pick(plain_formats()),
                             .first_expert = one_in(3) ? pick(1, 50) : 0,
                             .identity_ids = {100, pick(0, 2)},
                             .weight_on_input = one_in(4)},
@@ -59,6 +60,32 @@ LayerCase draw_layer_case() {
                   .spread = one_in(2) ? kClampingSpread : 1,
                   .seed = static_cast<std::uint64_t>(pick(1, 1000))};
   if (one_in(4)) setup.chunk_tokens = pick(3, 40);
+  return setup;
+}
+
+LayerCase draw_quantized_case() {
+  LayerCase setup = draw_layer_case().in(pick(all_schemes()), pick_up_to(DType::bf16));
+  if (!one_in(3)) {
+    setup.layer.hidden = round_up(setup.layer.hidden, 16);
+    setup.layer.inter = round_up(setup.layer.inter, 16);
+    setup.layout = pick(std::vector{kStoredLayouts[0], kStoredLayouts[2], kSeparateLayout});
+    setup.weight_spacing = Spacing::packed;
+  }
+  const Format format = setup.layer.format;
+  QuantizedOptions& options = setup.quantized;
+  if (format == Format::fp8 || format == Format::int8 || format == Format::int4) {
+    const int step = one_in(4) ? 2 : 32;
+    const int rows = format == Format::fp8 ? step * pick(1, 4) : 1;
+    const int columns = step * pick(1, 4);
+    options.grid = {rows, columns, pick(0, rows - 1) / step * step, pick(0, columns - 1) / step * step};
+    if (format != Format::fp8) options.scale_type = one_in(2) ? DType::fp32 : DType::bf16;
+  }
+  options.zero_points = format == Format::int4 && one_in(2);
+  options.order = one_in(4);
+  if (one_in(4)) options.pre_scale = pick_up_to(DType::bf16);
+  options.one_transform = one_in(2);
+  options.unpacked = one_in(8);
+  setup.layer.transforms_inputs = options.order || options.pre_scale;
   return setup;
 }
 
@@ -82,15 +109,20 @@ RouteCase draw_route_case() {
   return setup;
 }
 
-class Properties : public ConformanceTest {};
+class Properties : public ConformanceTest {
+ protected:
+  void check_drawn(LayerCase (*draw_case)()) {
+    check_property([&] {
+      const LayerData inputs = LayerData::drawn(draw_case());
+      const std::string faults = faults_of(inputs, expected_of(inputs));
+      return faults.empty() ? faults : inputs.setup.describe() + "\n" + faults;
+    });
+  }
+};
 
-TEST_P(Properties, EveryTacticMatchesTheReference) {
-  check_property([&] {
-    const LayerData inputs = LayerData::drawn(draw_layer_case());
-    const std::string faults = faults_of(inputs, expected_of(inputs));
-    return faults.empty() ? faults : inputs.setup.describe() + "\n" + faults;
-  });
-}
+TEST_P(Properties, EveryTacticMatchesTheReference) { check_drawn(draw_layer_case); }
+
+TEST_P(Properties, EveryTacticMatchesTheReferenceOnQuantisedWeights) { check_drawn(draw_quantized_case); }
 
 TEST_P(Properties, RoutingMatchesThePlainOne) {
   check_property([] { return fault_in_route(device(), draw_route_case()); });

@@ -18,26 +18,40 @@ class Sizes : public ConformanceTest {
 
   void check_widths(std::initializer_list<std::pair<int, int>> widths,
                     std::initializer_list<int> token_counts) {
-    for (const Format format : all_formats()) {
-      for (const auto& [hidden, inter] : widths) {
-        for (const int tokens : token_counts) {
-          check({.layer = {.experts = 5, .top_k = 2, .hidden = hidden, .inter = inter, .format = format},
-                 .tokens = tokens,
-                 .biases = Biases::both});
+    for (const auto& [hidden, inter] : widths) {
+      for (const int tokens : token_counts) {
+        LayerCase setup{.layer = {.experts = 5, .top_k = 2, .hidden = hidden, .inter = inter},
+                        .tokens = tokens,
+                        .biases = Biases::both};
+        for (const Format format : all_formats()) {
+          setup.layer.format = format;
+          check(setup);
         }
+        for (int turn = 0; turn < 4; ++turn) check_in_next_scheme(setup);
       }
     }
   }
 };
 
 TEST_P(Sizes, TokensByTopKWithFewExperts) {
-  for (const Format format : all_formats()) check_grid({4, 10}, format);
+  for (const Format format : plain_formats()) check_grid({4, 10}, format);
+}
+
+TEST_P(Sizes, TokensByTopKWithQuantisedWeights) {
+  for (const int experts : {4, 10, 512}) {
+    for (const int top_k : {1, 2, 3, 8, 16}) {
+      for (const int tokens : {0, 1, 2, 8, 15, 19, 64, 73, 256}) {
+        check_in_next_scheme(
+            {.layer = {.experts = experts, .top_k = top_k, .hidden = 48, .inter = 32}, .tokens = tokens});
+      }
+    }
+  }
 }
 
 TEST_P(Sizes, TokensByTopKWithManyExperts) { check_grid({512, 896}, Format::bf16); }
 
 TEST_P(Sizes, MostExpertsAndMostSlots) {
-  for (const Format format : all_formats()) {
+  for (const Format format : {Format::fp32, Format::fp16, Format::bf16, Format::fp8, Format::int4}) {
     for (const int tokens : {1, 7, 300}) {
       check(
           {.layer = {.experts = kMaxExperts, .top_k = kMaxTopK, .hidden = 16, .inter = 16, .format = format},
@@ -67,7 +81,7 @@ TEST_P(Sizes, SeveralTilesInEveryDimension) {
   // Without a gate, a tile holds twice as many of the intermediate's columns.
   setup.layer.activation.kind = Activation::Kind::relu2;
   setup.layer.inter = 520;
-  for (const Format format : all_formats()) {
+  for (const Format format : plain_formats()) {
     setup.layer.format = format;
     setup.layout = kStoredLayouts[format == Format::fp16 ? 1 : 0];
     check(setup);

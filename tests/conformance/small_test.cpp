@@ -22,7 +22,7 @@ TEST_P(Small, StoredLayouts) {
 }
 
 TEST_P(Small, Formats) {
-  for (const Format format : all_formats()) {
+  for (const Format format : plain_formats()) {
     check_unguarded({.layer = {.experts = 10,
                                .top_k = 3,
                                .hidden = 72,
@@ -31,6 +31,24 @@ TEST_P(Small, Formats) {
                                .format = format},
                      .tokens = 1});
   }
+}
+
+TEST_P(Small, QuantisedFormats) {
+  using enum InputFormat;
+  LayerCase setup{.layer = {.experts = 3, .top_k = 2, .hidden = 160, .inter = 96}, .biases = Biases::both};
+  for (const Scheme& scheme : std::vector<Scheme>{{Format::fp8, fp8_block},
+                                                  {Format::fp8_tensor, fp8_static},
+                                                  {Format::fp8_channel, fp8_token},
+                                                  {Format::mxfp8, mxfp8},
+                                                  {Format::mxfp4, plain},
+                                                  {Format::nvfp4, nvfp4},
+                                                  {Format::int8, plain}}) {
+    setup.tokens = setup.tokens == 3 ? 37 : 3;
+    check_unguarded(setup.in(scheme));
+  }
+  setup.layer.transforms_inputs = true;
+  setup.quantized = {.zero_points = true, .order = true, .pre_scale = DType::fp16};
+  check_unguarded(setup.in({Format::int4, plain}, DType::fp16));
 }
 
 TEST_P(Small, OddWidths) {

@@ -117,6 +117,32 @@ TEST_P(Block, EveryFamilyMatchesThePlainBlock) {
   }
 }
 
+TEST_P(Block, TheSharedExpertMayHaveAnotherFormat) {
+  for (const char* name : {"Qwen2-MoE", "DeepSeek-V3", "Kimi K3"}) {
+    for (const auto& [routed, shared] : {std::pair{Format::mxfp4, Format::fp8},
+                                         {Format::int4, Format::fp16},
+                                         {Format::fp16, Format::int8}}) {
+      BlockCase setup = families().at(name);
+      setup.spec.experts.format = routed;
+      setup.spec.experts.io_type = DType::fp16;
+      setup.spec.shared->format = shared;
+      check(name, setup);
+    }
+  }
+}
+
+TEST_P(Block, TheSharedExpertHasItsOwnInputFormatAndTheBlocksIoType) {
+  BlockCase setup = families().at("DeepSeek-V3");
+  setup.spec.experts.format = Format::fp8;
+  const BlockData data(setup, device());
+  setup.spec.shared->input_format = InputFormat::fp8_static;
+  EXPECT_TRUE(refuses([&] { BlockPlan(setup.spec, device()).run(data.weights, data.batch, {}); },
+                      "the shared expert: input format fp8_static needs gate_up_input.scale"));
+  setup.spec.shared->format = Format::fp16;
+  EXPECT_TRUE(refuses([&] { setup.spec.validate(); },
+                      "the shared expert: io_type must be fp16 with fp16 weights, got bf16"));
+}
+
 TEST_P(Block, NoTokensOneTokenAndChunks) {
   for (auto [name, setup] : families()) {
     for (const int tokens : {0, 1, 150}) {

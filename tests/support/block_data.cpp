@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "bench/random.h"
+#include "layer/block_spec.h"
+#include "layer/projection.h"
 
 namespace moekit::test {
 
@@ -23,9 +25,18 @@ BlockData::BlockData(const BlockCase& setup, Device device) {
     return Projection{normal(type, {experts, rows, columns}, 1 / std::sqrt(columns)),
                       setup.biases ? normal(type, {experts, rows}, 0.5) : TensorView()};
   };
-  const auto mlps = [&](int experts, int hidden, int inter, const Activation& activation) {
-    return ExpertWeights{activation.gated() ? projection(experts, inter, hidden) : Projection(),
-                         projection(experts, inter, hidden), projection(experts, hidden, inter)};
+  const auto mlps = [&](const LayerSpec& layer) {
+    const auto gate_or_up = [&] { return projection(layer->experts, layer->inter, layer->hidden); };
+    ExpertWeights plain{layer->activation.gated() ? gate_or_up() : Projection(), gate_or_up(),
+                        projection(layer->experts, layer->hidden, layer->inter)};
+    if (!is_quantized(layer->format)) return plain;
+    std::vector<Tensor> on_host;
+    for_each_tensor(plain, [&](TensorView& view) {
+      for (const Tensor& input : inputs_) {
+        if (input.view.data == view.data) view = on_host.emplace_back(input.copy_on(Device::cpu())).view;
+      }
+    });
+    return quantized_.emplace_back(QuantizedExperts::quantize(layer, device, plain)).weights();
   };
   const auto integers = [&](const std::vector<std::int64_t>& shape, int choices, int top_k) -> TensorView {
     const auto ids = bench::random_routing({shape[0], choices, top_k, setup.seed}).ids;
@@ -33,13 +44,12 @@ BlockData::BlockData(const BlockCase& setup, Device device) {
   };
 
   weights.router = linear(outputs, spec.hidden);
-  weights.experts =
-      mlps(spec.experts.experts, spec.experts.hidden, spec.experts.inter, spec.experts.activation);
+  weights.experts = mlps(LayerSpec(spec.experts));
   if (setup.selection_bias) weights.selection_bias = normal(DType::fp32, {outputs}, 0.1);
   if (setup.expert_scale) weights.expert_scale = normal(type, {outputs}, 1);
   if (spec.router_norm_epsilon)
     weights.router_input_scale = normal(type, {spec.hidden}, std::sqrt(spec.hidden));
-  if (spec.shared) weights.shared = mlps(1, spec.hidden, spec.shared->inter, spec.shared->activation);
+  if (spec.shared) weights.shared = mlps(shared_layer(spec));
   if (setup.gate_on_fused || (spec.shared && spec.shared->gated)) {
     weights.shared_gate = linear(1, spec.hidden).weight;
   }

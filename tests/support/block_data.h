@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "moekit/block.h"
+#include "moekit/quantize.h"
 #include "support/tensor.h"
 
 namespace moekit::test {
@@ -26,7 +27,7 @@ class BlockData {
  public:
   BlockData(const BlockCase& setup, Device device);
 
-  // For another seed of the same case.
+  // For another seed of the same case, which is not quantised.
   void copy_inputs_from(const BlockData& source);
 
   BlockWeights weights;
@@ -35,6 +36,7 @@ class BlockData {
 
  private:
   std::vector<Tensor> inputs_;
+  std::vector<QuantizedExperts> quantized_;
 };
 
 }  // namespace moekit::test

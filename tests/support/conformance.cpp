@@ -4,6 +4,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <numeric>
 
 #include "layer/fail.h"
 
@@ -24,6 +25,15 @@ void ConformanceTest::check(const LayerCase& setup) {
   if (failed_cases_ >= kMostFailedCases) return;
   const LayerData inputs = LayerData::drawn(setup);
   check(inputs, expected_of(inputs));
+}
+
+void ConformanceTest::check_in_next_scheme(const LayerCase& setup) {
+  // Neighbours in the list have the same weights, so a stride reaches all formats sooner.
+  constexpr std::size_t kStride = 8;
+  static const std::vector<Scheme> schemes = all_schemes();
+  ASSERT_EQ(std::gcd(kStride, schemes.size()), 1U);
+  ++turn_;
+  check(setup.in(schemes[turn_ * kStride % schemes.size()], turn_ % 3 == 0 ? DType::fp16 : DType::bf16));
 }
 
 void ConformanceTest::check(const LayerData& inputs, const Expected& expected) {
@@ -75,10 +85,11 @@ std::string ConformanceTest::collect_faults(const LayerData& data, const Judge& 
                        .tactic = tactic});
       const std::string_view chosen = plan.tactic_for(data.weights(), data.batch());
       ++runs_[label];
-      if (chosen != tactic) label += fmt::format(" ({})", chosen);
+      label = tactic.empty() ? fmt::format("automatic, {}", chosen) : std::string(chosen);
       if (trace) fmt::print(stderr, "{}: {}\n", label, data.setup.describe());
-      const std::string fault =
-          tactic.empty() || chosen == tactic ? judge(plan) : "is not the tactic asked for";
+      const std::string fault = tactic.empty() || chosen.substr(0, chosen.find(' ')) == tactic
+                                    ? judge(plan)
+                                    : "is not the tactic asked for";
       if (!fault.empty()) faults += fmt::format("  {}: {}\n", label, fault);
     } catch (const Unsupported& refusal) {
       const std::string_view reason = refusal.what();

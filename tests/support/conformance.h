@@ -22,6 +22,8 @@ class ConformanceTest : public DeviceTest {
 
   // Checks every row against the reference.
   void check(const LayerCase& setup);
+  // Likewise with quantised weights, taking turns through all_schemes() and the 16-bit io types.
+  void check_in_next_scheme(const LayerCase& setup);
   // Likewise for inputs on the host, which a test may have edited.
   void check(const LayerData& inputs, const Expected& expected);
   // One line for each tactic that gets the inputs wrong.
@@ -41,6 +43,7 @@ class ConformanceTest : public DeviceTest {
 
   std::string left_out_;
   int failed_cases_ = 0;
+  std::size_t turn_ = 0;
   std::map<std::string, int> runs_;
   std::map<std::string, std::set<std::string>> skipped_by_reason_;
 };

@@ -82,18 +82,29 @@ std::string fault_in_rows(const Snapshot& snapshot, const Expected& expected, do
   constexpr std::int64_t kOnlyRow[] = {0};
   std::string first_fault;
   int wrong_rows = 0;
+  std::size_t rows_using_slack = 0;
   std::int64_t last_wrong = 0;
   double worst = 0;
   for (std::size_t index = 0; index < expected.tokens.size(); ++index) {
     const TensorView row = snapshot.row(expected.tokens[index]);
     const auto right = std::span(expected.rows).subspan(index * row.shape[1], row.shape[1]);
-    const double error = reference::worst_row_error(Device::cpu(), row, kOnlyRow, right);
+    const double slack[] = {expected.slack.empty() ? 0 : expected.slack[index]};
+    const double error = reference::worst_row_error(Device::cpu(), row, kOnlyRow, right, slack);
+    if (slack[0] > 0 && reference::worst_row_error(Device::cpu(), row, kOnlyRow, right) > limit)
+      ++rows_using_slack;
     worst = std::max(worst, error);
     if (error <= limit) continue;
     last_wrong = expected.tokens[index];
     if (wrong_rows++ > 0) continue;
     first_fault = fmt::format("token {} has error {:.3g}{}", last_wrong, error,
                               describe_columns(reference::values_of(row), right, limit));
+  }
+  // Flipped codes are accidents. If most rows need their slack, the kernel quantises by another rule.
+  constexpr std::size_t kRowsThatShowAHabit = 16;
+  if (wrong_rows == 0 && expected.tokens.size() >= kRowsThatShowAHabit &&
+      2 * rows_using_slack > expected.tokens.size()) {
+    return fmt::format("{} of {} rows are within {} only by their slack", rows_using_slack,
+                       expected.tokens.size(), limit);
   }
   if (wrong_rows == 0) return "";
   return fmt::format("{} of {} rows exceed {} (worst {:.3g}, last token {}); {}", wrong_rows,
@@ -109,8 +120,9 @@ std::string fault_around_rows(const Tensor& y, const Snapshot& snapshot) {
 
 Expected expected_of(const LayerData& data, int count) {
   Expected expected{reference::sample_tokens(data.setup.tokens, count, data.setup.seed), {}};
-  expected.rows = reference::expert_rows(data.spec(), data.device, data.weights(), data.unaliased_batch(),
-                                         expected.tokens);
+  expected.slack.resize(expected.tokens.size());
+  expected.rows = reference::expert_rows(data.spec(), data.device, data.unpacked_weights(),
+                                         data.unaliased_batch(), expected.tokens, expected.slack);
   return expected;
 }
 
@@ -143,10 +155,15 @@ std::string fault_in_runs(const Plan& plan, LayerData& data, const Expected& exp
 }
 
 std::string fault_in_inputs(const LayerData& data, const LayerData& original) {
-  for (const auto input : kLayerInputs) {
-    const Tensor& tensor = data.*input;
+  for (const Tensor* packed : {&data.packed_gate, &data.packed_up, &data.packed_down}) {
+    if (!packed->memory.guards_intact()) return "wrote next to the packed weights";
+  }
+  const std::vector<const Tensor*> inputs = data.inputs();
+  const std::vector<const Tensor*> originals = original.inputs();
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    const Tensor& tensor = *inputs[index];
     if (!tensor.memory.guards_intact() ||
-        (&data != &original && tensor.memory.read() != (original.*input).memory.read())) {
+        (&data != &original && tensor.memory.read() != originals[index]->memory.read())) {
       return fmt::format("wrote into or next to the input of shape {}", tensor.view.shape_text());
     }
   }

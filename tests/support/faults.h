@@ -13,6 +13,8 @@ namespace moekit::test {
 struct Expected {
   std::vector<std::int64_t> tokens;
   std::vector<double> rows;
+  // For each token, as reference::expert_rows gives it. Empty stands for zeros.
+  std::vector<double> slack{};
 };
 
 // The reference's rows for up to `count` tokens: by default all of them.

@@ -1,11 +1,30 @@
 #include "support/gpu.h"
 
+#include <malloc.h>
+
 #include <memory>
 
 #include "cuda/graph.h"
 #include "moekit/error.h"
 
+#if MOEKIT_WITH_CUDA
+#include "cuda/api.h"
+#endif
+
 namespace moekit::test {
+
+std::size_t bytes_in_use([[maybe_unused]] Device device) {
+#if MOEKIT_WITH_CUDA
+  if (device.kind == Device::Kind::cuda) {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    cuda::check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+    return total - free;
+  }
+#endif
+  const auto heap = mallinfo2();
+  return heap.uordblks + heap.hblkhd;
+}
 
 #if MOEKIT_WITH_CUDA
 

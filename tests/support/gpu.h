@@ -3,11 +3,15 @@
 #include <functional>
 
 #include "cuda/runtime.h"
+#include "moekit/device.h"
 
-// What tests need of the CUDA runtime. In a build without CUDA these throw.
+// What tests need of the CUDA runtime. In a build without CUDA these throw if they need a GPU.
 namespace moekit::test {
 
 const cuda::DeviceInfo& gpu_info();
+
+// The memory that is allocated now: by this process on the CPU, and by all processes on a GPU.
+std::size_t bytes_in_use(Device device);
 
 // Captures what `enqueue` puts on the stream that it is given, and returns a function that replays that and
 // waits. The capture fails if `enqueue` allocates or waits.

@@ -4,6 +4,8 @@
 
 #include <initializer_list>
 
+#include "layer/projection.h"
+
 namespace moekit::test {
 namespace {
 
@@ -12,11 +14,26 @@ std::string_view pick(Enum value, std::initializer_list<std::string_view> names)
   return names.begin()[static_cast<int>(value)];
 }
 
+std::string describe_options(const QuantizedOptions& options) {
+  std::string text;
+  if (const auto& grid = options.grid) {
+    text += fmt::format(", blocks of {}×{} at offsets {} and {}", grid->rows, grid->columns, grid->row_offset,
+                        grid->column_offset);
+  }
+  if (options.scale_type) text += fmt::format(", {} scales", name_of(*options.scale_type));
+  if (options.zero_points) text += ", zero points";
+  if (options.order) text += ", input order";
+  if (options.pre_scale) text += fmt::format(", {} pre_scale", name_of(*options.pre_scale));
+  if (options.one_transform) text += ", one input transform";
+  if (options.unpacked) text += ", unpacked";
+  return text;
+}
+
 }  // namespace
 
 std::vector<Layout> all_layouts() {
   std::vector<Layout> layouts(std::begin(kStoredLayouts), std::end(kStoredLayouts));
-  layouts.push_back({.name = "separate", .separate = true});
+  layouts.push_back(kSeparateLayout);
   layouts.push_back({.name = "separate+transposed",
                      .separate = true,
                      .gate_transposed = true,
@@ -40,9 +57,36 @@ std::vector<Activation> all_activations() {
   return activations;
 }
 
+std::vector<Format> plain_formats() {
+  std::vector<Format> formats = all_formats();
+  std::erase_if(formats, is_quantized);
+  return formats;
+}
+
+std::vector<Scheme> all_schemes() {
+  std::vector<Scheme> schemes;
+  for (const Format format : all_formats()) {
+    if (!is_quantized(format)) continue;
+    for (const InputFormat input_format : input_formats_for(format))
+      schemes.push_back({format, input_format});
+  }
+  return schemes;
+}
+
+ScaleGrid LayerCase::grid() const { return quantized.grid.value_or(usual_grid(layer.format)); }
+
+LayerCase LayerCase::in(const Scheme& scheme, DType io_type) const {
+  LayerCase setup = *this;
+  setup.layer.format = scheme.format;
+  setup.layer.input_format = scheme.input_format;
+  setup.layer.io_type = io_type;
+  return setup;
+}
+
 std::string LayerCase::describe() const {
   std::string text =
       fmt::format("{}, {} tokens, {} layout", LayerSpec(layer).describe(), tokens, layout.name);
+  text += describe_options(quantized);
   text += pick(routes, {"", ", skewed", ", one expert", ", staircase", ", scattered ids", ", no live id"});
   text += pick(biases, {"", ", gate and up biases", ", down bias", ", biases"});
   text += pick(output, {"", ", addend", ", y is the addend", ", y is x"});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,11 +28,36 @@ inline constexpr Layout kStoredLayouts[] = {
     {.name = "interleaved", .interleaved = true},
     {.name = "transposed+interleaved", .interleaved = true, .up_transposed = true, .down_transposed = true},
 };
+inline constexpr Layout kSeparateLayout{.name = "separate", .separate = true};
 // Those, and separate or mixed ones.
 std::vector<Layout> all_layouts();
 
 // Every kind of activation, with the parameters that models give it.
 std::vector<Activation> all_activations();
+
+// fp32, fp16 and bf16.
+std::vector<Format> plain_formats();
+
+// A format of quantised weights, and one of inputs that goes with it.
+struct Scheme {
+  Format format;
+  InputFormat input_format;
+};
+std::vector<Scheme> all_schemes();
+
+// What a quantised case may vary. Unset fields are as `quantize` has them.
+struct QuantizedOptions {
+  std::optional<ScaleGrid> grid{};
+  std::optional<DType> scale_type{};
+  bool zero_points = false;
+  // These two need LayerFields::transforms_inputs.
+  bool order = false;
+  std::optional<DType> pre_scale{};
+  // All experts have the same input transform, through a stride of 0.
+  bool one_transform = false;
+  // Leaves 4-bit weights in Packing::plain on every device.
+  bool unpacked = false;
+};
 
 enum class Routes : std::uint8_t {
   uniform,     // Ids repeat within a token if top_k exceeds the experts.
@@ -62,7 +88,10 @@ struct LayerCase {
   float spread = 1;
   std::uint64_t seed = 1;
   Fence fence = Fence::guard_bytes;
+  QuantizedOptions quantized{};
 
+  [[nodiscard]] ScaleGrid grid() const;
+  [[nodiscard]] LayerCase in(const Scheme& scheme, DType io_type = DType::bf16) const;
   // Leaves out what is as by default.
   [[nodiscard]] std::string describe() const;
 };

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "bench/random.h"
+#include "moekit/quantize.h"
 
 namespace moekit::test {
 namespace {
@@ -78,12 +79,27 @@ TensorView as_out_by_in(const Tensor& stored, bool transposed) {
   return transposed && stored.view.given() ? stored.view.transposed(1, 2) : stored.view;
 }
 
+template <typename Data>
+auto inputs_of(Data& data) {
+  std::vector tensors = {&data.gate,      &data.up, &data.down,     &data.gate_bias,    &data.up_bias,
+                         &data.down_bias, &data.x,  &data.topk_ids, &data.topk_weights, &data.addend};
+  for (auto* scales : {&data.gate_scales, &data.up_scales, &data.down_scales}) {
+    tensors.insert(tensors.end(), {&scales->blocks, &scales->zero_points, &scales->globals});
+  }
+  for (auto* transform : {&data.gate_up_input, &data.down_input}) {
+    tensors.insert(tensors.end(), {&transform->order, &transform->pre_scale, &transform->scale});
+  }
+  return tensors;
+}
+
 }  // namespace
 
 LayerData::LayerData(const LayerCase& layer_case, Device where) : setup(layer_case), device(where) {
   const LayerFields& layer = setup.layer;
   const DType io_type = spec().io_type();
-  const auto matrices = [&](std::int64_t outputs, std::int64_t inputs, bool transposed) {
+  const auto matrices = [&](std::int64_t outputs, std::int64_t inputs, bool transposed, Scales& scales) {
+    scales = Scales(setup, device, {layer.experts, outputs, inputs}, transposed);
+    inputs = stored_columns(layer.format, inputs);
     if (transposed) std::swap(outputs, inputs);
     return Tensor(device, storage_type(layer.format), {layer.experts, outputs, inputs}, setup.weight_spacing,
                   setup.fence);
@@ -97,14 +113,27 @@ LayerData::LayerData(const LayerCase& layer_case, Device where) : setup(layer_ca
   };
 
   if (layer.activation.gated() && setup.layout.separate) {
-    gate = matrices(layer.inter, layer.hidden, setup.layout.gate_transposed);
+    gate = matrices(layer.inter, layer.hidden, setup.layout.gate_transposed, gate_scales);
     gate_bias = bias(layer.inter, Biases::gate_up);
   }
   const int up_rows = layer.activation.gated() && !setup.layout.separate ? 2 * layer.inter : layer.inter;
-  up = matrices(up_rows, layer.hidden, setup.layout.up_transposed);
+  up = matrices(up_rows, layer.hidden, setup.layout.up_transposed, up_scales);
   up_bias = bias(up_rows, Biases::gate_up);
-  down = matrices(layer.hidden, layer.inter, setup.layout.down_transposed);
+  down = matrices(layer.hidden, layer.inter, setup.layout.down_transposed, down_scales);
   down_bias = bias(layer.hidden, Biases::down);
+  gate_up_input = Transform(setup, device, layer.hidden);
+  down_input = Transform(setup, device, layer.inter);
+  if (!setup.quantized.unpacked &&
+      packing_for(device, layer.format, layer.inter, layer.hidden) != Packing::plain) {
+    const auto packed = [&](int outputs, int inputs) {
+      return Tensor(device, DType::uint8,
+                    {layer.experts, packed_bytes(device, layer.format, outputs, inputs)}, Spacing::packed,
+                    setup.fence);
+    };
+    if (layer.activation.gated()) packed_gate = packed(layer.inter, layer.hidden);
+    packed_up = packed(layer.inter, layer.hidden);
+    packed_down = packed(layer.hidden, layer.inter);
+  }
   x = rows(io_type, layer.hidden);
   topk_ids = rows(setup.id_type, layer.top_k);
   topk_weights = rows(setup.topk_weight_type, layer.top_k);
@@ -131,25 +160,48 @@ void LayerData::draw() {
     for (double& value : values) value = (std::abs(value) + stddev) / 2;
     tensor.assign(values);
   };
+  const auto fill_matrices = [&](Tensor& matrices, Scales& scales, float stddev) {
+    if (!scales.blocks.view.given()) return fill(matrices, stddev);
+    scales.draw_with(matrices, setup.layer.format,
+                     {bench::derive_seed(setup.seed, stream++), stddev, positive});
+  };
   // These scales keep each sum near its spread, and each expert's output near 1.
   const auto growth = [&](int terms) { return static_cast<float>(positive ? terms : std::sqrt(terms)); };
-  fill(gate, setup.spread / growth(setup.layer.hidden));
-  fill(up, setup.spread / growth(setup.layer.hidden));
+  fill_matrices(gate, gate_scales, setup.spread / growth(setup.layer.hidden));
+  fill_matrices(up, up_scales, setup.spread / growth(setup.layer.hidden));
   fill(gate_bias, setup.spread / 2);
   fill(up_bias, setup.spread / 2);
   const bool squares =
       setup.layer.activation.gated() || setup.layer.activation.kind == Activation::Kind::relu2;
-  fill(down, 1 / (growth(setup.layer.inter) * (squares ? setup.spread * setup.spread / 2 : setup.spread)));
+  const float inner_size = squares ? setup.spread * setup.spread / 2 : setup.spread;
+  fill_matrices(down, down_scales, 1 / (growth(setup.layer.inter) * inner_size));
   fill(down_bias, 0.5F);
   fill(x, 1);
   fill(addend, 0.5F);
+  gate_up_input.draw(setup.layer.input_format, {bench::derive_seed(setup.seed, stream++), 1, positive});
+  down_input.draw(setup.layer.input_format, {bench::derive_seed(setup.seed, stream++), inner_size, positive});
+  pack_weights();
   const Slots slots = draw_slots(setup);
   topk_ids.assign(slots.ids);
   topk_weights.assign(slots.weights);
 }
 
 void LayerData::copy_inputs_from(const LayerData& source) {
-  for (const auto input : kLayerInputs) (this->*input).memory.copy_from((source.*input).memory);
+  const std::vector<const Tensor*> sources = source.inputs();
+  auto next = sources.begin();
+  for (Tensor* input : inputs_of(*this)) input->memory.copy_from((*next++)->memory);
+  pack_weights();
+}
+
+std::vector<const Tensor*> LayerData::inputs() const { return inputs_of(*this); }
+
+void LayerData::pack_weights() {
+  if (!packed_up.view.given()) return;
+  const LayerFields& layer = setup.layer;
+  const ExpertWeights plain = unpacked_weights();
+  if (packed_gate.view.given()) pack(device, layer.format, plain.gate, layer.hidden, packed_gate.view);
+  pack(device, layer.format, plain.up, layer.hidden, packed_up.view);
+  pack(device, layer.format, plain.down, layer.inter, packed_down.view);
 }
 
 LayerData LayerData::copy_on(Device where) const {
@@ -168,14 +220,40 @@ void LayerData::reset_output(std::uint8_t poison) {
   }
 }
 
-ExpertWeights LayerData::weights() const {
+ExpertWeights LayerData::unpacked_weights() const {
   const Layout& layout = setup.layout;
-  const ExpertWeights stored{{as_out_by_in(gate, layout.gate_transposed), gate_bias.view},
-                             {as_out_by_in(up, layout.up_transposed), up_bias.view},
-                             {as_out_by_in(down, layout.down_transposed), down_bias.view}};
-  if (layout.separate || !setup.layer.activation.gated()) return stored;
-  return ExpertWeights::fused(stored.up, stored.down,
-                              layout.interleaved ? GateUpOrder::interleaved : GateUpOrder::gate_first);
+  const auto stored = [&](const Tensor& matrices, const Tensor& bias, const Scales& scales, bool transposed) {
+    return Projection{.weight = as_out_by_in(matrices, transposed),
+                      .bias = bias.view,
+                      .scales = as_out_by_in(scales.blocks, transposed),
+                      .grid = setup.grid(),
+                      .zero_points = as_out_by_in(scales.zero_points, transposed),
+                      .global_scales = scales.globals.view};
+  };
+  ExpertWeights all{stored(gate, gate_bias, gate_scales, layout.gate_transposed),
+                    stored(up, up_bias, up_scales, layout.up_transposed),
+                    stored(down, down_bias, down_scales, layout.down_transposed)};
+  if (!layout.separate && setup.layer.activation.gated()) {
+    all = ExpertWeights::fused(all.up, all.down,
+                               layout.interleaved ? GateUpOrder::interleaved : GateUpOrder::gate_first);
+  }
+  all.gate_up_input = gate_up_input.view(setup.layer.experts);
+  all.down_input = down_input.view(setup.layer.experts);
+  return all;
+}
+
+ExpertWeights LayerData::weights() const {
+  ExpertWeights all = unpacked_weights();
+  const auto swap_in = [&](const Tensor& packed, Projection& projection) {
+    if (!packed.view.given()) return;
+    projection.weight = packed.view;
+    projection.packing = Packing::cuda;
+    if (setup.layer.format != Format::int4) projection.scales = {};
+  };
+  swap_in(packed_gate, all.gate);
+  swap_in(packed_up, all.up);
+  swap_in(packed_down, all.down);
+  return all;
 }
 
 Batch LayerData::unaliased_batch() const {

@@ -1,17 +1,22 @@
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "support/layer_case.h"
+#include "support/quantized_data.h"
 
 namespace moekit::test {
 
-// The tensors of a case on one device. A new weight format adds its scales here, and draws them in `draw`.
+// The tensors of a case on one device.
 struct LayerData {
   LayerCase setup;
   Device device;
   // As they are stored. Unless the layout is separate, `up` holds the gate's rows too.
   Tensor gate, up, down, gate_bias, up_bias, down_bias;
+  Scales gate_scales, up_scales, down_scales;
+  Transform gate_up_input, down_input;
+  // Given if the device's kernels read 4-bit weights packed. `draw` and `copy_inputs_from` pack them.
+  Tensor packed_gate, packed_up, packed_down;
   Tensor x, topk_ids, topk_weights, addend, y;
 
   // Every tensor holds poison.
@@ -26,15 +31,18 @@ struct LayerData {
   void reset_output(std::uint8_t poison);
 
   [[nodiscard]] LayerSpec spec() const { return LayerSpec(setup.layer); }
+  // For a plan.
   [[nodiscard]] ExpertWeights weights() const;
+  // For the reference.
+  [[nodiscard]] ExpertWeights unpacked_weights() const;
   // With y apart from the inputs, whatever `setup.output` says.
   [[nodiscard]] Batch unaliased_batch() const;
   [[nodiscard]] Batch batch() const;
-};
+  // All but the packed weights, which only some devices have.
+  [[nodiscard]] std::vector<const Tensor*> inputs() const;
 
-inline constexpr std::array kLayerInputs = {
-    &LayerData::gate,         &LayerData::up,        &LayerData::down, &LayerData::gate_bias,
-    &LayerData::up_bias,      &LayerData::down_bias, &LayerData::x,    &LayerData::topk_ids,
-    &LayerData::topk_weights, &LayerData::addend};
+ private:
+  void pack_weights();
+};
 
 }  // namespace moekit::test

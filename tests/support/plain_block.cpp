@@ -81,9 +81,14 @@ Values output_row(const BlockSpec& spec, const BlockWeights& weights, const Valu
   }
   Values shared;
   if (spec.shared) {
-    shared =
-        run_experts({1, 1, spec.hidden, spec.shared->inter, spec.shared->activation, spec.experts.format},
-                    weights.shared, x, {{0}, {gate}}, {});
+    const LayerFields layer{.experts = 1,
+                            .top_k = 1,
+                            .hidden = spec.hidden,
+                            .inter = spec.shared->inter,
+                            .activation = spec.shared->activation,
+                            .format = spec.shared->format.value_or(spec.experts.format),
+                            .io_type = spec.experts.io_type};
+    shared = run_experts(layer, weights.shared, x, {{0}, {gate}}, {});
   }
   if (!spec.latent) return run_experts(spec.experts, weights.experts, x, route, shared);
 

@@ -1,8 +1,10 @@
 #include "support/tensor.h"
 
 #include "bench/random.h"
+#include "layer/codecs.h"
 #include "layer/fail.h"
 #include "layer/scalar.h"
+#include "plan/devices.h"
 
 namespace moekit::test {
 namespace {
@@ -22,6 +24,29 @@ void for_each_element(const TensorLayout& layout, Action action) {
     }
     for (std::int64_t column = 0; column < columns; ++column) action(row * columns + column, start + column);
   }
+}
+
+void store(const MutableTensorView& view, std::int64_t offset, double value) {
+  if (is_float(view.dtype)) return store_float(view.data, view.dtype, offset, static_cast<float>(value));
+  if (size_of(view.dtype) > 1)
+    return store_integer(view.data, view.dtype, offset, static_cast<std::int64_t>(value));
+  std::uint8_t& code = static_cast<std::uint8_t*>(view.data)[offset];
+  if (view.dtype == DType::fp8_e4m3) {
+    code = E4M3::encode(static_cast<float>(value));
+  } else if (view.dtype == DType::e8m0) {
+    code = E8M0::encode_up(static_cast<float>(value));
+  } else {
+    code = static_cast<std::uint8_t>(static_cast<int>(value));
+  }
+}
+
+double load(const TensorView& view, std::int64_t offset) {
+  if (is_float(view.dtype)) return load_float(view.data, view.dtype, offset);
+  if (size_of(view.dtype) > 1) return static_cast<double>(load_integer(view.data, view.dtype, offset));
+  const std::uint8_t code = static_cast<const std::uint8_t*>(view.data)[offset];
+  if (view.dtype == DType::fp8_e4m3) return E4M3::decode(code);
+  if (view.dtype == DType::e8m0) return E8M0::decode(code);
+  return view.dtype == DType::int8 ? Int8::decode(code) : code;
 }
 
 }  // namespace
@@ -60,24 +85,28 @@ void Tensor::assign(const std::vector<double>& values) {
   if (std::ssize(values) != view.elements())
     fail("{} values do not fill {}", values.size(), view.shape_text());
   const Tensor host = copy_on(Device::cpu());
-  for_each_element(view, [&](std::int64_t position, std::int64_t offset) {
-    if (is_float(view.dtype)) {
-      store_float(host.view.data, view.dtype, offset, static_cast<float>(values[position]));
-    } else {
-      store_integer(host.view.data, view.dtype, offset, static_cast<std::int64_t>(values[position]));
-    }
-  });
+  for_each_element(
+      view, [&](std::int64_t position, std::int64_t offset) { store(host.view, offset, values[position]); });
   memory.copy_from(host.memory);
+}
+
+void Tensor::assign_repeating(const std::vector<double>& values) {
+  if (std::ssize(values) == view.elements()) return assign(values);
+  const Device device = memory.device();
+  const Tensor pattern = of(Device::cpu(), view.dtype, {std::ssize(values)}, values);
+  auto* const start = static_cast<std::byte*>(view.data);
+  const std::size_t bytes = view.elements() * size_of(view.dtype);
+  memory_of(device).copy(device.index, start, pattern.view.data, pattern.memory.size());
+  for (std::size_t done = pattern.memory.size(); done < bytes; done *= 2) {
+    memory_of(device).copy(device.index, start + done, start, std::min(done, bytes - done));
+  }
 }
 
 std::vector<double> Tensor::values() const {
   const Tensor host = copy_on(Device::cpu());
   std::vector<double> result(view.elements());
-  for_each_element(view, [&](std::int64_t position, std::int64_t offset) {
-    result[position] = is_float(view.dtype)
-                           ? double{load_float(host.view.data, view.dtype, offset)}
-                           : static_cast<double>(load_integer(host.view.data, view.dtype, offset));
-  });
+  for_each_element(
+      view, [&](std::int64_t position, std::int64_t offset) { result[position] = load(host.view, offset); });
   return result;
 }
 
