@@ -75,7 +75,8 @@ void check(cudaError_t status, std::string_view action) {
 DeviceGuard::DeviceGuard(int index) {
   check(cudaGetDevice(&previous_), "finding the current GPU");
   switched_ = previous_ != index;
-  if (switched_) check(cudaSetDevice(index), "selecting the GPU");
+  // Even if it is current: a new thread has no context until then, and driver calls need one.
+  check(cudaSetDevice(index), "selecting the GPU");
 }
 
 DeviceGuard::~DeviceGuard() {
