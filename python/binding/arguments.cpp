@@ -9,6 +9,9 @@ namespace {
 
 using Code = nb::dlpack::dtype_code;
 
+// DLPack's kDLFloat8_e4m3fn, which older releases of nanobind do not name.
+constexpr std::uint8_t kE4m3Code = 10;
+
 Device device_of(std::string_view name, const Array& array) {
   switch (array.device_type()) {
     case nb::device::cpu::value:
@@ -29,6 +32,9 @@ DType type_of(std::string_view name, const Array& array) {
   if (code == Code::Float && bits == 32) return DType::fp32;
   if (code == Code::Int && bits == 32) return DType::int32;
   if (code == Code::Int && bits == 64) return DType::int64;
+  if (code == Code::Int && bits == 8) return DType::int8;
+  if (code == Code::UInt && bits == 8) return DType::uint8;
+  if (array.dtype().code == kE4m3Code) return DType::fp8_e4m3;
   if (code == Code::Bool) fail("{} has the unsupported type bool", name);
   const char* kind = code == Code::Int       ? "int"
                      : code == Code::UInt    ? "uint"

@@ -1,3 +1,4 @@
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -15,6 +16,7 @@
 #include "layer/check.h"
 #include "moekit/reference.h"
 #include "plan_cache.h"
+#include "quantized_weights.h"
 #include "stored_weights.h"
 
 namespace moekit::python {
@@ -36,6 +38,7 @@ struct ExpertsCall {
   std::int64_t chunk_tokens;
   // Some are temporary copies that only this call holds.
   std::array<Array, 11> owners;
+  std::optional<QuantizedArguments> quantized_owners;
 
   [[nodiscard]] const Plan& plan() const { return cached->plan; }
 
@@ -79,7 +82,7 @@ ExpertsCall prepare(const Array& x, const Array& w_gate_up, const Array& w_down,
                     const Array& b_down, const Array& w_up, const Array& b_up, std::string_view activation,
                     bool transposed, bool interleaved, bool weight_on_input, std::int64_t first_expert,
                     std::int64_t first_identity, std::int64_t identity_count, std::string_view tactic,
-                    std::int64_t chunk_tokens, std::uintptr_t stream) {
+                    std::int64_t chunk_tokens, std::uintptr_t stream, const QuantizedArguments* quantized) {
   return on_behalf_of(kFunction, [&] {
     const Arguments arguments("x", x);
     const Batch batch{.x = arguments.view("x", x),
@@ -105,14 +108,31 @@ ExpertsCall prepare(const Array& x, const Array& w_gate_up, const Array& w_down,
         .first_expert = as_int("first_expert", first_expert),
         .identity_ids = {as_int("identity_ids", first_identity), as_int("identity_ids", identity_count)},
         .weight_on_input = weight_on_input};
-    stored.describe(batch.x, fields);
+    if (quantized == nullptr) stored.describe(batch.x, fields);
+    const ExpertWeights weights = quantized == nullptr
+                                      ? stored.views(fields.activation)
+                                      : describe_quantized(arguments, stored, *quantized, batch.x, fields);
     return ExpertsCall{
         &cached_plan(LayerSpec(fields), arguments.device(), as_pointer(stream), tactic, chunk_tokens),
-        stored.views(fields.activation),
+        weights,
         batch,
         as_pointer(stream),
         chunk_tokens,
-        {x, w_gate_up, w_down, topk_ids, topk_weights, y, addend, b_gate_up, b_down, w_up, b_up}};
+        {x, w_gate_up, w_down, topk_ids, topk_weights, y, addend, b_gate_up, b_down, w_up, b_up},
+        quantized == nullptr ? std::nullopt : std::optional(*quantized)};
+  });
+}
+
+QuantizedArguments quantized_arguments(std::string_view format, std::string_view input_format,
+                                       const std::array<int, 3 * kLayoutSize>& layouts,
+                                       const nb::list& tensors) {
+  return on_behalf_of(kFunction, [&] {
+    QuantizedArguments result{parse_format(format), parse_input_format(input_format), layouts, {}};
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      if (const nb::object tensor = tensors[index]; !tensor.is_none())
+        result.tensors.at(index) = nb::cast<Array>(tensor);
+    }
+    return result;
   });
 }
 
@@ -135,11 +155,13 @@ void bind_experts(nb::module_& module) {
       .def("layer", [](const ExpertsCall& call) { return call.plan().spec().describe(); })
       .def("kernel", &ExpertsCall::kernel)
       .def("tactics", &ExpertsCall::tactics);
+  nb::class_<QuantizedArguments>(module, "QuantizedArguments");
+  module.def("quantized_arguments", &quantized_arguments);
   module.def("prepare_experts", &prepare, "x"_a, "w_gate_up"_a, "w_down"_a, "topk_ids"_a, "topk_weights"_a,
              "y"_a, "addend"_a.none(), "b_gate_up"_a.none(), "b_down"_a.none(), "w_up"_a.none(),
              "b_up"_a.none(), "activation"_a, "transposed"_a, "interleaved"_a, "weight_on_input"_a,
              "first_expert"_a, "first_identity"_a, "identity_count"_a, "tactic"_a, "chunk_tokens"_a,
-             "stream"_a);
+             "stream"_a, "quantized"_a.none());
   module.def("last_kernel", [] { return last_kernel; });
   module.def("activate", &activate_each);
   module.def("is_gated", [](std::string_view activation) { return Activation::parse(activation).gated(); });

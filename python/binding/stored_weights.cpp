@@ -29,13 +29,16 @@ int size_up_to(std::string_view name, std::int64_t size, int largest) {
 
 }  // namespace
 
-void StoredWeights::describe(const TensorView& x, LayerFields& fields) const {
-  const bool gated = fields.activation.gated();
-  const bool separate = up.weight.given();
-  if (separate && !gated) {
-    fail("w_gate_up must be one tensor, since {} has no gate, got a pair", fields.activation.name());
+bool StoredWeights::holds_both_halves(const Activation& activation) const {
+  if (up.weight.given() && !activation.gated()) {
+    fail("w_gate_up must be one tensor, since {} has no gate, got a pair", activation.name());
   }
-  const int halves = gated && !separate ? 2 : 1;
+  return activation.gated() && !up.weight.given();
+}
+
+void StoredWeights::describe(const TensorView& x, LayerFields& fields) const {
+  const bool separate = up.weight.given();
+  const int halves = holds_both_halves(fields.activation) ? 2 : 1;
   if (order == GateUpOrder::interleaved && halves == 1) {
     fail("interleaved needs a w_gate_up that holds both the gate and the up projection");
   }

@@ -15,6 +15,8 @@ struct StoredWeights {
   bool transposed = false;
   GateUpOrder order = GateUpOrder::gate_first;
 
+  // Throws if there is a pair, but no gate.
+  [[nodiscard]] bool holds_both_halves(const Activation& activation) const;
   // Sets the sizes and the format of `fields`, whose activation must be set. Throws, with the Python
   // arguments' names, unless the tensors fit each other and `x`.
   void describe(const TensorView& x, LayerFields& fields) const;

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import TypeAlias
 
 # A DLPack capsule, which one call uses up.
@@ -5,6 +6,7 @@ _Array: TypeAlias = object
 
 version: str
 default_chunk_tokens: int
+whole: int
 
 class ExpertsCall:
     def workspace_bytes(self) -> int: ...
@@ -13,6 +15,11 @@ class ExpertsCall:
     def kernel(self) -> str: ...
     def tactics(self) -> dict[str, str | None]: ...
 
+class QuantizedArguments: ...
+
+def quantized_arguments(
+    format: str, input_format: str, layouts: Sequence[int], tensors: list[_Array | None], /
+) -> QuantizedArguments: ...
 def prepare_experts(
     x: _Array,
     w_gate_up: _Array,
@@ -35,10 +42,31 @@ def prepare_experts(
     tactic: str,
     chunk_tokens: int,
     stream: int,
+    quantized: QuantizedArguments | None,
 ) -> ExpertsCall: ...
 def last_kernel() -> str | None: ...
 def activate(activation: str, gate: list[float], up: list[float], /) -> list[float]: ...
 def is_gated(activation: str, /) -> bool: ...
+
+class PlainMatrices:
+    def __init__(
+        self,
+        format: str,
+        layout: Sequence[int],
+        values: _Array,
+        scales: _Array | None,
+        zero_points: _Array | None,
+        global_scales: _Array | None,
+    ) -> None: ...
+    def quantize_from(self, weight: _Array, stream: int, threads: int, /) -> None: ...
+    def dequantize_into(self, weight: _Array, stream: int, threads: int, /) -> None: ...
+    def pack_into(self, packed: _Array, stream: int, /) -> None: ...
+
+def quantized_layout(
+    format: str, outputs: int, inputs: int, group_size: int, zero_points: bool, /
+) -> tuple[list[tuple[str, list[int]] | None], tuple[int, int]]: ...
+def gpu_packed_bytes(format: str, outputs: int, inputs: int, /) -> int: ...
+def input_formats(format: str, /) -> list[str]: ...
 
 class Routing:
     def __init__(

@@ -1,5 +1,6 @@
 """The operator behind `fused_experts`. Its arguments are flat, and its tokens lie in one dimension."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,12 +10,19 @@ from moekit import _core
 from moekit._operator import define
 from moekit._tensors import capsule, current_stream, optional_capsule, with_adjacent_columns
 
-# With `w_up`, `w_gate_up` and `b_gate_up` hold the gate alone.
+# With `w_up`, `w_gate_up` holds the gate alone, and so does `b_gate_up` with `b_up`.
+# With `format`, the three weights are the values of QuantizedWeights, whose other parts follow.
 _SCHEMA = """(
     Tensor x, Tensor w_gate_up, Tensor w_down, Tensor topk_ids, Tensor topk_weights, str activation,
     Tensor? addend=None, Tensor? b_gate_up=None, Tensor? b_down=None, Tensor? w_up=None, Tensor? b_up=None,
     bool transposed=False, bool interleaved=False, bool weight_on_input=False, int first_expert=0,
-    int first_identity=0, int identity_count=0, str? tactic=None, int? chunk_tokens=None
+    int first_identity=0, int identity_count=0, str? tactic=None, int? chunk_tokens=None,
+    str? format=None, str? input_format=None, int[]? layouts=None,
+    Tensor? gate_up_scales=None, Tensor? gate_up_zero_points=None, Tensor? gate_up_global_scales=None,
+    Tensor? up_scales=None, Tensor? up_zero_points=None, Tensor? up_global_scales=None,
+    Tensor? down_scales=None, Tensor? down_zero_points=None, Tensor? down_global_scales=None,
+    Tensor? gate_up_order=None, Tensor? gate_up_pre_scale=None, Tensor? gate_up_input_scale=None,
+    Tensor? down_order=None, Tensor? down_pre_scale=None, Tensor? down_input_scale=None
 ) -> Tensor"""
 
 
@@ -38,9 +46,17 @@ def prepare(
     identity_count: int = 0,
     tactic: str | None = None,
     chunk_tokens: int | None = None,
+    format: str | None = None,
+    input_format: str | None = None,
+    layouts: Sequence[int] = (),
+    *others: Tensor | None,
 ) -> tuple[_core.ExpertsCall, Tensor]:
     """Checks a call and allocates its output. The call keeps its tensors alive."""
     y = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
+    quantized = None
+    if format is not None:
+        capsules = [None if tensor is None else capsule(tensor) for tensor in others]
+        quantized = _core.quantized_arguments(format, input_format or "plain", layouts, capsules)
     call = _core.prepare_experts(
         capsule(with_adjacent_columns(x)),
         capsule(w_gate_up),
@@ -63,6 +79,7 @@ def prepare(
         tactic or "",
         _core.default_chunk_tokens if chunk_tokens is None else chunk_tokens,
         current_stream(x),
+        quantized,
     )
     return call, y
 

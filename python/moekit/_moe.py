@@ -8,7 +8,12 @@ from torch import Tensor, nn
 
 from moekit import _core
 from moekit._experts import fused_experts
+from moekit._input_transform import InputTransform
+from moekit._quantize import QuantizedGateUp, quantize
+from moekit._quantized_experts import QuantizedExperts, check_input_format
+from moekit._quantized_weight import QuantizedWeight
 from moekit._routing import route
+from moekit._storage import on_behalf_of
 
 
 class Experts(nn.Module):
@@ -24,6 +29,8 @@ class Experts(nn.Module):
         self.w_down = nn.Parameter(torch.empty(experts, hidden, inter, **factory))
         self.b_gate_up = nn.Parameter(torch.empty(experts, rows, **factory)) if bias else None
         self.b_down = nn.Parameter(torch.empty(experts, hidden, **factory)) if bias else None
+        self.quantized: QuantizedExperts | None = None
+        self.sizes = (experts, rows, hidden, inter)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -35,20 +42,26 @@ class Experts(nn.Module):
                 nn.init.uniform_(bias, -bound, bound)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, **options: Any) -> Tensor:
+        options |= {"b_gate_up": self.b_gate_up, "b_down": self.b_down}
+        if self.quantized is not None:
+            return self.quantized.forward(x, topk_ids, topk_weights, self.activation, **options)
         return fused_experts(
-            x,
-            self.w_gate_up,
-            self.w_down,
-            topk_ids,
-            topk_weights,
-            self.activation,
-            b_gate_up=self.b_gate_up,
-            b_down=self.b_down,
-            **options,
+            x, self.w_gate_up, self.w_down, topk_ids, topk_weights, self.activation, **options
         )
 
+    def replace_weights(self, quantized: QuantizedExperts) -> None:
+        experts, rows, hidden, inter = self.sizes
+        parts = [part for part in (quantized.gate, quantized.up) if part is not None]
+        wanted = [[experts, rows // len(parts), hidden]] * len(parts) + [[experts, hidden, inter]]
+        shapes = [list(part.shape) for part in (*parts, quantized.down)]
+        if shapes != wanted:
+            raise ValueError(f"the weights must have the shapes {wanted}, got {shapes}")
+        if self.quantized is None:
+            del self.w_gate_up, self.w_down
+        self.quantized = quantized
+
     def extra_repr(self) -> str:
-        experts, hidden, inter = self.w_down.shape
+        experts, _, hidden, inter = self.sizes
         return (
             f"{experts=}, {hidden=}, {inter=}, activation={self.activation}, bias={self.b_down is not None}"
         )
@@ -170,6 +183,43 @@ class MoE(nn.Module):
                 gate = _fp32_linear(self.shared_gate, x).sigmoid()
             y = self.shared(x, only_expert, gate, addend=y)
         return y
+
+    def quantize(
+        self,
+        format: str,
+        *,
+        group_size: int | None = None,
+        zero_points: bool = False,
+        input_format: str = "plain",
+        gate_up_input: InputTransform | None = None,
+        down_input: InputTransform | None = None,
+    ) -> "MoE":
+        """Quantises the routed experts in place. The options are those of `quantize` and `fused_experts`."""
+        with on_behalf_of("MoE"):
+            if self.experts.quantized is not None:
+                raise ValueError(f"the experts are {self.experts.quantized.down.format} already")
+            check_input_format(format, input_format)
+        plain = (self.experts.w_gate_up, self.experts.w_down)
+        weights = quantize(plain, format, group_size=group_size, zero_points=zero_points)
+        return self.set_experts(
+            *weights, input_format=input_format, gate_up_input=gate_up_input, down_input=down_input
+        )
+
+    def set_experts(
+        self,
+        w_gate_up: QuantizedGateUp,
+        w_down: QuantizedWeight,
+        *,
+        input_format: str = "plain",
+        gate_up_input: InputTransform | None = None,
+        down_input: InputTransform | None = None,
+    ) -> "MoE":
+        """Replaces the routed experts' weights by quantised ones. Their biases stay."""
+        with on_behalf_of("MoE"):
+            self.experts.replace_weights(
+                QuantizedExperts(w_gate_up, w_down, input_format, gate_up_input, down_input)
+            )
+        return self
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, routing={self.routing}"
