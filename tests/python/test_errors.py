@@ -24,7 +24,10 @@ BAD_LAYERS = [
         "w_gate_up must be [experts, 2·inter, 64] for an x of width 64, got [64, 64]",
     ),
     ({"w_gate_up": zeros(0, 64, 64)}, "the number of experts in w_gate_up must be from 1 to 4096, got 0"),
-    ({"w_gate_up": zeros(6, 64, 64).to(torch.float8_e4m3fn)}, "w_gate_up has the unsupported type fp8"),
+    (
+        {"w_gate_up": zeros(6, 64, 64).to(torch.float8_e4m3fn)},
+        "w_gate_up must be fp32, fp16 or bf16, got fp8_e4m3",
+    ),
     ({"w_gate_up": (GATE, zeros(6, 31, 64))}, "w_gate_up[1] must be [6, 32, 64], got [6, 31, 64]"),
     ({"w_gate_up": (GATE, GATE, GATE)}, "w_gate_up must be a tensor or a pair of tensors, got 3 of them"),
     (
