@@ -1,10 +1,9 @@
 #pragma once
 
-#include <cstddef>
-#include <functional>
 #include <memory>
-#include <span>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "moekit/block.h"
 #include "moekit/model.h"
@@ -13,28 +12,35 @@ namespace moekit {
 
 // A layer of a checkpoint, ready for BlockPlan.
 struct LoadedBlock {
-  // Its format is that of the stored experts, whatever the config says.
+  // Its formats are those of the tensors, whatever the config says.
   BlockSpec spec{};
   BlockWeights weights{};
-  // Keeps the host memory behind `weights` alive, also after the Checkpoint is gone.
+  // Keeps the memory behind `weights` alive, also after the Checkpoint is gone.
   std::shared_ptr<const void> storage{};
+  // What differs from the checkpoint, for the user to read: each conversion, and inputs left unquantised.
+  std::vector<std::string> notes{};
 };
 
-// Copies a tensor to where it will be used, such as a GPU, and returns the copy's address. The caller owns
-// the copy.
-using PlaceTensor = std::function<const void*(std::span<const std::byte> bytes)>;
+struct LoadOptions {
+  // Where the weights go. Quantised ones are packed for it.
+  Device device = Device::cpu();
+  // Quantises plain experts, or converts any to a plain format. Quantised ones are never quantised again.
+  std::optional<Format> format{};
+  // In place of the one that the checkpoint asks for.
+  std::optional<InputFormat> input_format{};
+};
 
 // A Hugging Face model folder: config.json, and model.safetensors or the shards of its index.
 class Checkpoint {
  public:
-  // Throws Unsupported if it is quantised.
+  // Throws Unsupported if it is quantised by an unknown method.
   explicit Checkpoint(const std::string& folder);
 
   [[nodiscard]] const Model& model() const;
 
-  // Opens only the shards that hold this layer. Without `place` the weights are in host memory: stacked
-  // tensors are views of the mapped files, and tensors stored one expert at a time are stacked in a copy.
-  [[nodiscard]] LoadedBlock load_block(int layer, const PlaceTensor& place = {}) const;
+  // Opens only the shards that hold this layer. On the CPU, plain stacked tensors are views of the mapped
+  // files. All others are copied, quantised ones an expert at a time.
+  [[nodiscard]] LoadedBlock load_block(int layer, const LoadOptions& options = {}) const;
 
  private:
   struct State;

@@ -11,6 +11,13 @@ namespace moekit {
 
 inline constexpr int kMaxLayers = 4096;
 
+// What a quantised config declares for a layer's routed experts.
+struct DeclaredFormats {
+  Format format{};
+  InputFormat input_format = InputFormat::plain;
+  bool operator==(const DeclaredFormats&) const = default;
+};
+
 // One MoE layer of a model: what it computes, and which of the optional tensors it has.
 struct MoeLayer {
   // Its format is the config's `dtype`, or bf16 if there is none.
@@ -23,6 +30,8 @@ struct MoeLayer {
   bool expert_biases = false;
   // On the shared expert and the latent projections.
   bool dense_biases = false;
+  // Nothing if the routed experts are plain, or if their scheme cannot be read.
+  std::optional<DeclaredFormats> quantized{};
 
   bool operator==(const MoeLayer&) const = default;
 };

@@ -4,6 +4,7 @@
 
 #include "cli/commands.h"
 #include "layer/atomic_file.h"
+#include "layer/block_spec.h"
 #include "layer/check.h"
 #include "layer/fail.h"
 #include "models/layer_input.h"
@@ -19,6 +20,8 @@ struct RunArguments {
   std::string input;
   std::string output;
   std::optional<std::string> device;
+  std::optional<std::string> format;
+  std::optional<std::string> input_format;
   std::string tactic;
 };
 
@@ -29,16 +32,6 @@ Device usable_device(const std::optional<std::string>& name) {
   return device;
 }
 
-// Nothing for the CPU, which reads the mapped files in place.
-PlaceTensor copy_to(Device device, std::vector<Buffer>& copies) {
-  if (device.kind == Device::Kind::cpu) return {};
-  return [device, &copies](std::span<const std::byte> bytes) {
-    Buffer& copy = copies.emplace_back(device, bytes.size());
-    copy.upload(bytes.data(), bytes.size());
-    return copy.data();
-  };
-}
-
 void save(const Buffer& values, const TensorLayout& layout, AtomicFile& file) {
   std::string bytes(values.size(), '\0');
   values.download(bytes.data(), bytes.size());
@@ -47,16 +40,22 @@ void save(const Buffer& values, const TensorLayout& layout, AtomicFile& file) {
   file.commit();
 }
 
+void print_kernel(std::string_view part, std::string_view kernel, const LayerFields& layer, Device device) {
+  fmt::print("{:<8} kernel {}, format {}, input format {}, activation {}, on {}\n", part, kernel,
+             name_of(layer.format), name_of(layer.input_format), layer.activation.name(), device.name());
+}
+
 ExitCode run(const RunArguments& arguments) {
   const Device device = usable_device(arguments.device);
   check_range("--layer", arguments.layer, 0, kMaxLayers - 1);
+  LoadOptions options{.device = device};
+  if (arguments.format) options.format = parse_format(*arguments.format);
+  if (arguments.input_format) options.input_format = parse_input_format(*arguments.input_format);
   const Checkpoint checkpoint(arguments.folder);
   AtomicFile output(arguments.output);
 
-  std::vector<Buffer> copies;
-  const PlaceTensor place = copy_to(device, copies);
-  const LoadedBlock block = checkpoint.load_block(static_cast<int>(arguments.layer), place);
-  models::LayerInput input = models::read_layer_input(arguments.input, block, place);
+  const LoadedBlock block = checkpoint.load_block(static_cast<int>(arguments.layer), options);
+  models::LayerInput input = models::read_layer_input(arguments.input, block, device);
   BlockBatch& batch = input.batch;
   const std::int64_t tokens = batch.x.shape[0];
 
@@ -73,13 +72,9 @@ ExitCode run(const RunArguments& arguments) {
              arguments.folder, checkpoint.model().family, experts.experts, experts.top_k, experts.hidden,
              experts.inter);
   for (const std::string& conversion : input.conversions) fmt::print("input    {}\n", conversion);
-  const auto print_kernel = [&](std::string_view part, std::string_view kernel,
-                                const Activation& activation) {
-    fmt::print("{:<8} kernel {}, format {}, activation {}, on {}\n", part, kernel, name_of(experts.format),
-               activation.name(), device.name());
-  };
-  print_kernel("experts", kernels.experts, experts.activation);
-  if (block.spec.shared) print_kernel("shared", kernels.shared, block.spec.shared->activation);
+  for (const std::string& note : block.notes) fmt::print("note     {}\n", note);
+  print_kernel("experts", kernels.experts, experts, device);
+  if (block.spec.shared) print_kernel("shared", kernels.shared, *shared_layer(block.spec), device);
   fmt::print("output   {} {} {} in {}\n", models::kHiddenStates, batch.y.shape_text(), name_of(batch.y.dtype),
              arguments.output);
   return ExitCode::done;
@@ -96,13 +91,19 @@ void add_run(Program& program) {
   command.option({"--layer", "The layer's number, from 0", true}, arguments->layer);
   command.option({"--input",
                   "A safetensors file with hidden_states [tokens, hidden], which are converted to the "
-                  "weights' type, and input_ids or router_input if the family needs them",
+                  "layer's type, and input_ids or router_input if the family needs them",
                   true},
                  arguments->input);
-  command.option({"--output", "The safetensors file to write: hidden_states, in the weights' type", true},
+  command.option({"--output", "The safetensors file to write: hidden_states, in the layer's type", true},
                  arguments->output);
   command.option({"--device", "cpu, cuda or cuda:N; by default the first GPU, or else the CPU"},
                  arguments->device);
+  command.option(
+      {"--format", "Quantises a plain checkpoint's experts to this format, or converts any to a plain one"},
+      arguments->format);
+  command.option(
+      {"--input-format", "What each GEMM's input is quantised to; by default what the checkpoint asks for"},
+      arguments->input_format);
   command.option({"--tactic", "A tactic or back end to keep to; by default the plan chooses"},
                  arguments->tactic);
 }

@@ -5,7 +5,10 @@
 #include <algorithm>
 #include <array>
 
+#include "layer/block_spec.h"
 #include "layer/fail.h"
+#include "models/quantized/expand.h"
+#include "models/quantized/load_mlp.h"
 #include "models/tensor_loader.h"
 
 namespace moekit::models {
@@ -16,13 +19,6 @@ using Names = std::vector<std::string_view>;
 
 constexpr std::string_view kByConfig = "according to config.json";
 
-// What precedes a layer's number depends on whether the text model was saved alone, and by whom.
-constexpr std::array<std::string_view, 7> kLayerPrefixes = {
-    "model.layers.", "model.language_model.layers.", "language_model.model.layers.", "backbone.layers.",
-    "language_model.layers.", "layers.",
-    // As transformers saves Kimi K2.5.
-    "language_model.model.blocks."};
-
 std::string find_block(const TensorStore& store, const TensorNames& names, int index) {
   for (const std::string_view layers : kLayerPrefixes) {
     for (const std::string_view block : names.block) {
@@ -32,13 +28,6 @@ std::string find_block(const TensorStore& store, const TensorNames& names, int i
   }
   fail("{}: has no tensor of layer {}'s MoE block, such as '{}{}.{}{}'", store.listing(), index,
        kLayerPrefixes.front(), index, names.block.front(), names.router.front());
-}
-
-bool is_per_expert(std::string_view name) { return name.find('*') != std::string_view::npos; }
-
-std::string for_expert(std::string_view name, int expert) {
-  std::string text(name);
-  return is_per_expert(name) ? text.replace(name.find('*'), 1, std::to_string(expert)) : text;
 }
 
 std::string bias_name(std::string_view weight) {
@@ -60,8 +49,14 @@ struct MlpSizes {
 
 class BlockReader {
  public:
-  BlockReader(const TensorStore& store, const TensorNames& names, int index, const PlaceTensor& place)
-      : store_(store), names_(names), prefix_(find_block(store, names, index)), loader_(place) {}
+  BlockReader(const TensorStore& store, const Quantization* quantization, const TensorNames& names, int index,
+              const LoadOptions& options)
+      : store_(store),
+        matrices_(store, quantization),
+        names_(names),
+        prefix_(find_block(store, names, index)),
+        options_(options),
+        loader_(options.device) {}
 
   LoadedBlock read(const MoeLayer& layer) {
     LoadedBlock loaded{.spec = layer.block, .storage = loader_.storage()};
@@ -69,25 +64,29 @@ class BlockReader {
     const LayerFields& experts = spec.experts;
     BlockWeights& weights = loaded.weights;
     read_router(layer, weights);
-    weights.experts = read_mlp(names_.experts, {experts.experts, experts.hidden, experts.inter,
-                                                layer.expert_biases, experts.identity_ids.count});
-    loaded.spec.experts.format = format_of(weights.experts.down.weight.dtype);
-    if (spec.shared) {
-      weights.shared = read_mlp(names_.shared, {{}, spec.hidden, spec.shared->inter, layer.dense_biases});
-      if (spec.shared->gated) weights.shared_gate = read_float(at(names_.shared_gate), {1, spec.hidden});
+    read_experts(layer, loaded);
+    if (spec.shared && spec.shared->gated) {
+      weights.shared_gate = read_dense(names_.shared_gate, 1, spec.hidden, "the shared expert's gate");
     }
     if (spec.latent) {
-      weights.latent_in = read_linear(names_.latent_in, experts.hidden, spec.hidden, layer.dense_biases);
-      weights.latent_out = read_linear(names_.latent_out, spec.hidden, experts.hidden, layer.dense_biases);
+      weights.latent_in = read_linear(names_.latent_in, experts.hidden, spec.hidden, layer.dense_biases,
+                                      "the projection to the latent width");
+      weights.latent_out = read_linear(names_.latent_out, spec.hidden, experts.hidden, layer.dense_biases,
+                                       "the projection from the latent width");
       if (spec.latent_norm_epsilon)
         weights.latent_norm = read_float(at(names_.latent_norm), {experts.hidden});
     }
+    loaded.notes = std::move(notes_);
     return loaded;
   }
 
  private:
   [[nodiscard]] bool has(std::string_view name) const {
-    return !name.empty() && store_.contains(prefix_ + std::string(name));
+    return !name.empty() && matrices_.open(place_of(name)).exists();
+  }
+
+  [[nodiscard]] MatrixPlace place_of(std::string_view name, int out = 0, int in = 0) const {
+    return {prefix_ + std::string(name), out, in};
   }
 
   [[nodiscard]] const StoredTensor& at(std::string_view name) const {
@@ -115,6 +114,15 @@ class BlockReader {
     return loader_.load(tensor, {type, shape});
   }
 
+  // A matrix beside the experts. No kernel reads those quantised, and fp32 holds their values.
+  TensorView read_dense(std::string_view name, int out, int in, std::string_view role) {
+    const MatrixPlace place = place_of(name, out, in);
+    if (!matrices_.is_quantized(place)) return read_float(at(name), {out, in});
+    const Expanded expanded = expand(matrices_, std::array{place}, Biases::ignored, DType::fp32, loader_);
+    notes_.push_back(fmt::format("{} dequantised to fp32 at load, from {}", role, name_of(expanded.stored)));
+    return {expanded.projection.weight.data, DType::fp32, {out, in}};
+  }
+
   // A tensor that must have the type of the experts' first.
   const StoredTensor& checked(std::string_view name, const Shape& shape) {
     const StoredTensor& tensor = at(name);
@@ -137,7 +145,7 @@ class BlockReader {
     const BlockSpec& spec = layer.block;
     const int outputs = spec.router_outputs();
     const std::string_view router = first_present(names_.router);
-    weights.router.weight = read_float(at(router), {outputs, spec.hidden});
+    weights.router.weight = read_dense(router, outputs, spec.hidden, "the router");
     if (layer.router_bias) weights.router.bias = read_float(at(bias_name(router)), {outputs});
     if (layer.selection_bias) {
       const StoredTensor& bias = at(first_present(names_.selection_bias));
@@ -157,10 +165,11 @@ class BlockReader {
     }
   }
 
-  Linear read_linear(std::string_view name, int out, int in, bool biased) {
-    Linear linear{.weight = read_float(checked(name, {out, in}), {out, in})};
-    if (!biased) refuse_bias_of(name);
-    if (biased) linear.bias = read_float(checked(bias_name(name), {out}), {out});
+  Linear read_linear(std::string_view name, int out, int in, bool biased, std::string_view role) {
+    Linear linear{.weight = read_dense(name, out, in, role)};
+    StoredMatrix stored = matrices_.open(place_of(name, out, in));
+    if (!biased) read_bias(stored, false, DType::fp32);
+    if (biased) linear.bias = read_float(at(bias_name(name)), {out});
     return linear;
   }
 
@@ -201,13 +210,38 @@ class BlockReader {
       return storage.orientation == MlpNames::Orientation::in_out;
     }
     // One of the two tensors may be square, but never both, so together their shapes always tell.
-    const int experts = sizes.experts.value_or(1);
-    return at(storage.gate_up).shape != Shape{experts, 2 * sizes.inter, sizes.hidden} ||
-           at(storage.down).shape != Shape{experts, sizes.hidden, sizes.inter};
+    const auto has_rows = [&](std::string_view name, int rows) {
+      const Shape& shape = matrices_.open(place_of(name)).values().shape;
+      return shape.size() == 3 && shape[1] == rows;
+    };
+    return !has_rows(storage.gate_up, 2 * sizes.inter) || !has_rows(storage.down, sizes.hidden);
   }
 
-  ExpertWeights read_mlp(const std::vector<MlpNames>& storages, const MlpSizes& sizes) {
-    const MlpNames& storage = best_match(storages);
+  [[nodiscard]] StoredMlp locate(const MlpNames& storage, const MlpSizes& sizes) const {
+    const int experts = sizes.experts.value_or(1);
+    const bool turned = is_turned(storage, sizes);
+    int stacked = is_per_expert(storage.down) ? 0 : sizes.experts.value_or(0);
+    if (stacked > 0 && sizes.unused_experts > 0) {
+      const Shape& shape = matrices_.open(place_of(storage.down)).values().shape;
+      if (!shape.empty() && shape[0] == stacked + sizes.unused_experts) stacked += sizes.unused_experts;
+    }
+    StoredMlp mlp{.experts = std::vector<std::vector<MatrixPlace>>(experts), .biases = sizes.biases};
+    if (!storage.gate_up.empty()) mlp.fused = storage.order;
+    for (int expert = 0; expert < experts; ++expert) {
+      const auto add = [&](std::string_view name, int out, int in, bool halves = false) {
+        if (name.empty()) return;
+        mlp.experts[expert].push_back(
+            {prefix_ + for_expert(name, expert), out, in, stacked, expert, turned, halves});
+      };
+      add(storage.gate_up, 2 * sizes.inter, sizes.hidden, storage.order == GateUpOrder::gate_first);
+      add(storage.gate, sizes.inter, sizes.hidden);
+      add(storage.up, sizes.inter, sizes.hidden);
+      add(storage.down, sizes.hidden, sizes.inter);
+    }
+    return mlp;
+  }
+
+  ExpertWeights read_plain_mlp(const MlpNames& storage, const MlpSizes& sizes) {
     const int hidden = sizes.hidden;
     const int inter = sizes.inter;
     const bool gated = !storage.gate.empty();
@@ -229,18 +263,89 @@ class BlockReader {
     return storage.gate_up.empty() ? apart : ExpertWeights::fused(gate_up, apart.down, storage.order);
   }
 
+  struct Mlp {
+    MlpRole role;
+    const MlpNames& storage;
+    MlpSizes sizes;
+    StoredMlp stored;
+    // Nothing if any of it is quantised.
+    std::optional<DType> plain_type;
+  };
+
+  [[nodiscard]] Mlp find_mlp(MlpRole role, const std::vector<MlpNames>& storages,
+                             const MlpSizes& sizes) const {
+    const MlpNames& storage = best_match(storages);
+    Mlp mlp{role, storage, sizes, locate(storage, sizes), {}};
+    if (!matrices_.is_quantized(mlp.stored)) {
+      mlp.plain_type = matrices_.open(mlp.stored.experts.front().front()).values().float_type();
+    }
+    return mlp;
+  }
+
+  // Sets the formats in `fields`.
+  ExpertWeights read_mlp(const Mlp& mlp, const LoadOptions& options, LayerFields& fields) {
+    if (mlp.plain_type && (!options.format || options.format == format_of(*mlp.plain_type))) {
+      fields.format = format_of(*mlp.plain_type);
+      return read_plain_mlp(mlp.storage, mlp.sizes);
+    }
+    const LoadedMlp loaded = load_mlp(matrices_, mlp.stored, mlp.role, fields, options, loader_);
+    notes_.insert(notes_.end(), loaded.notes.begin(), loaded.notes.end());
+    fields = loaded.fields;
+    return loaded.weights;
+  }
+
+  void read_experts(const MoeLayer& layer, LoadedBlock& loaded) {
+    BlockSpec& spec = loaded.spec;
+    LayerFields& experts = spec.experts;
+    const Mlp routed = find_mlp(
+        MlpRole::routed, names_.experts,
+        {experts.experts, experts.hidden, experts.inter, layer.expert_biases, experts.identity_ids.count});
+    std::optional<Mlp> shared;
+    if (spec.shared) {
+      shared.emplace(find_mlp(MlpRole::shared, names_.shared,
+                              {{}, spec.hidden, spec.shared->inter, layer.dense_biases}));
+    }
+    // Plain weights fix the type of x and y. Without any, the config does.
+    const bool to_plain = options_.format && !is_quantized(*options_.format);
+    const DType by_config = storage_type(experts.format);
+    const DType stored_type =
+        routed.plain_type.value_or(shared ? shared->plain_type.value_or(by_config) : by_config);
+    experts.io_type = to_plain ? storage_type(*options_.format) : stored_type;
+    experts.format = format_of(*experts.io_type);
+    LayerFields shared_fields = shared ? *shared_layer(spec) : LayerFields{};
+
+    loaded.weights.experts = read_mlp(routed, options_, experts);
+    if (!is_quantized(experts.format)) {
+      experts.io_type.reset();
+      experts.input_format = options_.input_format.value_or(InputFormat::plain);
+    }
+    if (!shared) return;
+    LoadOptions options = options_;
+    // A quantised format leaves alone whatever the checkpoint's authors chose for their shared expert.
+    if (!to_plain && !(routed.plain_type && shared->plain_type)) options.format.reset();
+    loaded.weights.shared = read_mlp(*shared, options, shared_fields);
+    if (shared_fields.format != experts.format) spec.shared->format = shared_fields.format;
+    spec.shared->input_format = shared_fields.input_format;
+    spec.shared->transforms_inputs = shared_fields.transforms_inputs;
+  }
+
   const TensorStore& store_;
+  MatrixReader matrices_;
   const TensorNames& names_;
   std::string prefix_;
+  LoadOptions options_;
   TensorLoader loader_;
+  std::vector<std::string> notes_;
   const StoredTensor* first_weight_ = nullptr;
 };
 
 }  // namespace
 
-LoadedBlock read_block(const TensorStore& store, const TensorNames& names, int index, const MoeLayer& layer,
-                       const PlaceTensor& place) {
-  return BlockReader(store, names, index, place).read(layer);
+LoadedBlock read_block(const TensorStore& store, const Quantization* quantization, const TensorNames& names,
+                       int index, const MoeLayer& layer, const LoadOptions& options) {
+  LoadedBlock loaded = BlockReader(store, quantization, names, index, options).read(layer);
+  loaded.spec.validate();
+  return loaded;
 }
 
 }  // namespace moekit::models

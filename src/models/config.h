@@ -4,6 +4,7 @@
 #include <string>
 
 #include "models/json.h"
+#include "models/quantized/scheme.h"
 #include "moekit/model.h"
 
 namespace moekit::models {
@@ -11,10 +12,15 @@ namespace moekit::models {
 // For configs and presets. The largest configs list their quantised modules, and stay under 10 MB.
 inline constexpr std::size_t kMaxConfigBytes = 32 << 20;
 
-// From a Hugging Face config.json.
-Model read_config(const JsonField& root);
-// From the config.json of a checkpoint folder, and its hf_quant_config.json if it has one.
-Model read_folder_config(const std::string& folder);
+struct Config {
+  Model model;
+  std::optional<Quantization> quantization;
+};
+
+// From a Hugging Face config.json, and the hf_quant_config.json beside it if there is one.
+Config read_config(const JsonField& root);
+// From the config.json of a checkpoint folder.
+Config read_folder_config(const std::string& folder);
 
 // Throws, naming `source`, unless the block is valid.
 void validate_from(const std::string& source, const BlockSpec& block);

@@ -307,7 +307,7 @@ constexpr MlpNames stacked(Orientation orientation = Orientation::out_in,
 std::vector<Family> make_families() {
   const std::vector<std::string_view> sparse_block = {"block_sparse_moe.", "mlp."};
   const std::vector<MlpNames> split = {kSplit, stacked()};
-  const std::vector<MlpNames> numbered = {kNumbered, stacked()};
+  const std::vector<MlpNames> numbered = {kNumbered, stacked(), kSplit};
   const TensorNames qwen{
       .experts = split, .shared = {kSharedExpert}, .shared_gate = "shared_expert_gate.weight"};
   const TensorNames deepseek{.experts = split, .shared = {kSharedExperts}};

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -8,6 +10,20 @@
 #include "moekit/model.h"
 
 namespace moekit::models {
+
+// What precedes a layer's number depends on whether the text model was saved alone, and by whom.
+inline constexpr std::array<std::string_view, 7> kLayerPrefixes = {
+    "model.layers.", "model.language_model.layers.", "language_model.model.layers.", "backbone.layers.",
+    "language_model.layers.", "layers.",
+    // As transformers saves Kimi K2.5.
+    "language_model.model.blocks."};
+
+inline bool is_per_expert(std::string_view name) { return name.find('*') != std::string_view::npos; }
+
+inline std::string for_expert(std::string_view name, int expert) {
+  std::string text(name);
+  return is_per_expert(name) ? text.replace(name.find('*'), 1, std::to_string(expert)) : text;
+}
 
 // One way to store the matrices of an MLP. A '*' in a name stands for an expert's number; without one, the
 // tensor holds all the experts.

@@ -20,7 +20,7 @@ StoredTensor convert(const StoredTensor& tensor, DType type,
     store_float(copy->data(), type, index, value);
     if (std::isfinite(value) && !std::isfinite(load_float(copy->data(), type, index))) {
       tensor.refuse(
-          fmt::format("holds {}, which is too large for the weights' type, {}", value, name_of(type)));
+          fmt::format("holds {}, which is too large for the layer's type, {}", value, name_of(type)));
     }
   }
   storage.push_back(copy);
@@ -31,14 +31,14 @@ StoredTensor convert(const StoredTensor& tensor, DType type,
 
 }  // namespace
 
-LayerInput read_layer_input(const std::string& path, const LoadedBlock& block, const PlaceTensor& place) {
+LayerInput read_layer_input(const std::string& path, const LoadedBlock& block, Device device) {
   const SafetensorsFile file(path);
-  const DType type = storage_type(block.spec.experts.format);
-  TensorLoader loader(place);
+  const DType type = LayerSpec(block.spec.experts).io_type();
+  TensorLoader loader(device);
   LayerInput input{.storage = {loader.storage()}};
   const auto load_rows = [&](const StoredTensor& tensor) {
     if (tensor.float_type() == type) return loader.load(tensor, {type, tensor.shape});
-    input.conversions.push_back(fmt::format("{} converted from {} to the weights' {}", tensor.name,
+    input.conversions.push_back(fmt::format("{} converted from {} to the layer's {}", tensor.name,
                                             name_of(tensor.float_type()), name_of(type)));
     return loader.load(convert(tensor, type, input.storage), {type, tensor.shape});
   };

@@ -22,6 +22,6 @@ struct LayerInput {
 };
 
 // Reads `hidden_states`, and `router_input` or `input_ids` if the block needs it, from a safetensors file.
-LayerInput read_layer_input(const std::string& path, const LoadedBlock& block, const PlaceTensor& place = {});
+LayerInput read_layer_input(const std::string& path, const LoadedBlock& block, Device device = {});
 
 }  // namespace moekit::models

@@ -2,37 +2,32 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <array>
-#include <new>
 
 #include "layer/scalar.h"
 
 namespace moekit::models {
-namespace {
 
-constexpr std::align_val_t kCacheLine{64};
-
-std::shared_ptr<const void> join(std::span<const StoredTensor* const> parts, std::size_t bytes) {
-  std::shared_ptr<void> copy(operator new(bytes, kCacheLine),
-                             [](void* data) { operator delete(data, kCacheLine); });
-  auto* next = static_cast<std::byte*>(copy.get());
-  for (const StoredTensor* part : parts) next = std::copy(part->bytes.begin(), part->bytes.end(), next);
-  return copy;
+Buffer& TensorLoader::allocate(std::size_t bytes) {
+  const auto buffer = std::make_shared<Buffer>(device_, bytes);
+  keep(buffer);
+  return *buffer;
 }
 
-}  // namespace
-
 TensorView TensorLoader::load(std::span<const StoredTensor* const> parts, const TensorLayout& layout) {
-  const auto bytes = static_cast<std::size_t>(layout.elements() * size_of(layout.dtype));
   const StoredTensor& first = *parts.front();
   const bool aligned = reinterpret_cast<std::uintptr_t>(first.bytes.data()) % size_of(layout.dtype) == 0;
-  const std::shared_ptr<const void> host =
-      parts.size() == 1 && aligned ? std::shared_ptr<const void>(first.mapping, first.bytes.data())
-                                   : join(parts, bytes);
-  if (place_) return {place_({static_cast<const std::byte*>(host.get()), bytes}), layout};
-  storage_->push_back(host);
-  return {host.get(), layout};
+  if (device_.kind == Device::Kind::cpu && parts.size() == 1 && aligned) {
+    keep(first.mapping);
+    return {first.bytes.data(), layout};
+  }
+  Buffer& copy = allocate(layout.elements() * size_of(layout.dtype));
+  std::size_t offset = 0;
+  for (const StoredTensor* part : parts) {
+    copy.upload(part->bytes.data(), part->bytes.size(), offset);
+    offset += part->bytes.size();
+  }
+  return {copy.data(), layout};
 }
 
 TensorView TensorLoader::load(const StoredTensor& tensor, const TensorLayout& layout) {

@@ -5,25 +5,30 @@
 #include <vector>
 
 #include "models/safetensors.h"
-#include "moekit/checkpoint.h"
+#include "moekit/device.h"
 
 namespace moekit::models {
 
-// Turns stored tensors into views, and owns the host memory behind those.
+// Turns stored tensors into views on a device, and owns the memory behind those.
 class TensorLoader {
  public:
-  explicit TensorLoader(PlaceTensor place = {}) : place_(std::move(place)) {}
+  explicit TensorLoader(Device device = Device::cpu()) : device_(device) {}
 
-  // The parts, end to end, fill `layout`. A single part that is aligned is not copied on the host.
+  // The parts, end to end, fill `layout`. A single part that is aligned is not copied for the CPU.
   TensorView load(std::span<const StoredTensor* const> parts, const TensorLayout& layout);
   TensorView load(const StoredTensor& tensor, const TensorLayout& layout);
 
+  // These live as long as `storage()`.
+  Buffer& allocate(std::size_t bytes);
+  void keep(std::shared_ptr<const void> owner) { storage_->push_back(std::move(owner)); }
+
+  [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] std::shared_ptr<const void> storage() const { return storage_; }
 
  private:
   using Owners = std::vector<std::shared_ptr<const void>>;
 
-  PlaceTensor place_;
+  Device device_;
   std::shared_ptr<Owners> storage_ = std::make_shared<Owners>();
 };
 

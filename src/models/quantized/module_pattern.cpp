@@ -1,0 +1,39 @@
+#include "models/quantized/module_pattern.h"
+
+#include <fnmatch.h>
+
+#include <regex>
+
+#include "layer/fail.h"
+
+namespace moekit::models {
+
+ModulePattern ModulePattern::read(const JsonField& field) {
+  const std::string text = field.text();
+  return text.starts_with("re:") ? regular(text.substr(3), field.source()) : wildcards(text);
+}
+
+ModulePattern ModulePattern::wildcards(std::string text) {
+  if (text.ends_with('.')) text.pop_back();
+  return ModulePattern([glob = "*." + text + ".*"](const std::string& module) {
+    return fnmatch(glob.c_str(), ("." + module + ".").c_str(), 0) == 0;
+  });
+}
+
+ModulePattern ModulePattern::regular(const std::string& expression, const std::string& source) {
+  if (expression.size() > kMaxPatternBytes) {
+    fail("{}: has a regular expression of {} bytes, and the limit is {}", source, expression.size(),
+         kMaxPatternBytes);
+  }
+  try {
+    // Without backtracking, no expression takes exponential time.
+    const std::regex compiled(expression, std::regex::ECMAScript | std::regex_constants::__polynomial);
+    return ModulePattern([compiled](const std::string& module) {
+      return std::regex_search(module, compiled, std::regex_constants::match_continuous);
+    });
+  } catch (const std::regex_error& error) {
+    fail("{}: cannot read the regular expression '{}': {}", source, expression, error.what());
+  }
+}
+
+}  // namespace moekit::models

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+
+#include "models/json.h"
+
+namespace moekit::models {
+
+inline constexpr std::size_t kMaxPatternBytes = 4096;
+
+// Picks modules by name, as the lists in quantisation configs do.
+class ModulePattern {
+ public:
+  // A regular expression after "re:", or else wildcards.
+  static ModulePattern read(const JsonField& field);
+  // It must match whole dotted parts of a name, anywhere in it. A '*' stands for anything.
+  static ModulePattern wildcards(std::string text);
+  // It must match from the start of a name. Errors name `source`.
+  static ModulePattern regular(const std::string& expression, const std::string& source);
+
+  [[nodiscard]] bool matches(const std::string& module) const { return matches_(module); }
+
+ private:
+  explicit ModulePattern(std::function<bool(const std::string&)> matches) : matches_(std::move(matches)) {}
+
+  std::function<bool(const std::string&)> matches_;
+};
+
+}  // namespace moekit::models
