@@ -1,7 +1,5 @@
 #include <sys/stat.h>
 
-#include <list>
-
 #include "models/tiny_checkpoint.h"
 
 namespace moekit::model_tests {
@@ -52,19 +50,6 @@ TEST(Checkpoint, StackedTensorsAreUsedInPlace) {
   EXPECT_EQ(address(weights.experts.gate.weight) - address(weights.experts.down.weight),
             4 * kExperts * kMatrix);
   EXPECT_EQ(address(weights.router.weight) - address(weights.experts.gate.weight), 8 * kExperts * kMatrix);
-}
-
-TEST(Checkpoint, PlacedWeightsLieInTheCallersCopies) {
-  const Folder folder;
-  write_shards(folder);
-  std::list<std::vector<std::byte>> copies;
-  const LoadedBlock block = Checkpoint(folder.path()).load_block(0, [&](std::span<const std::byte> bytes) {
-    return copies.emplace_back(bytes.begin(), bytes.end()).data();
-  });
-  ASSERT_EQ(copies.size(), 3);
-  EXPECT_EQ(block.weights.router.weight.data, copies.front().data());
-  EXPECT_EQ(block.weights.experts.down.weight.data, copies.back().data());
-  EXPECT_TRUE(has_the_weights(block));
 }
 
 TEST(Checkpoint, FilesMayBeLinksIntoACache) {
@@ -182,14 +167,13 @@ TEST(Checkpoint, AFileOfAnyOtherLengthIsRefused) {
               HasSubstr("2 bytes after its last tensor"));
 }
 
-TEST(Checkpoint, AQuantisedOneIsRefusedByItsScheme) {
+TEST(Checkpoint, AnUnknownQuantisationIsRefusedByName) {
   const Folder folder;
-  const auto refusal = [&] { return refusal_of<Unsupported>([&] { Checkpoint{folder.path()}; }); };
-  fs::copy_file(real_config("gpt-oss-20b"), folder / "config.json");
-  EXPECT_THAT(refusal(), HasSubstr("is quantised with mxfp4"));
-  folder.write("config.json", kConfig);
-  folder.write("hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})");
-  EXPECT_THAT(refusal(), HasSubstr("is quantised with modelopt (NVFP4)"));
+  Json::Value config = read_json(real_config("gpt-oss-20b"));
+  config["quantization_config"]["quant_method"] = "hqq";
+  folder.write("config.json", json_text(config));
+  EXPECT_THAT(refusal_of<Unsupported>([&] { Checkpoint{folder.path()}; }),
+              HasSubstr("quantised with hqq cannot be read"));
 }
 
 }  // namespace

@@ -33,10 +33,14 @@ def test_names_what_ran_and_keeps_to_that_tactic(tmp_path):
     inputs = {"hidden_states": X.bfloat16()}
     printed = try_layer(folder, 1, inputs).stdout
     experts = re.search(
-        r"experts +kernel (\S+), format bf16, activation step_swiglu:limit=2, on cpu", printed
+        r"experts +kernel (\S+), format bf16, input format plain, activation step_swiglu:limit=2, on cpu",
+        printed,
     )
     assert experts, printed
-    assert re.search(r"shared +kernel \S+, format bf16, activation step_swiglu:limit=3, on cpu", printed)
+    assert re.search(
+        r"shared +kernel \S+, format bf16, input format plain, activation step_swiglu:limit=3, on cpu",
+        printed,
+    )
     assert "converted" not in printed
     assert try_layer(folder, 1, inputs, "--tactic", experts[1]).stdout.count(f"kernel {experts[1]},") == 2
     assert "no_such_kernel" in refusal(folder, 1, inputs, "--tactic", "no_such_kernel")
@@ -44,7 +48,7 @@ def test_names_what_ran_and_keeps_to_that_tactic(tmp_path):
 
 def test_input_of_another_type_is_converted_and_says_so(tmp_path):
     folder = saved("mixtral", tmp_path, torch.bfloat16)
-    assert "converted from fp32 to the weights' bf16" in try_layer(folder, 1, {"hidden_states": X}).stdout
+    assert "converted from fp32 to the layer's bf16" in try_layer(folder, 1, {"hidden_states": X}).stdout
     converted = run_layer(folder, 1, {"hidden_states": X})
     assert converted.dtype == torch.bfloat16
     assert torch.equal(converted, run_layer(folder, 1, {"hidden_states": X.bfloat16()}))
@@ -52,7 +56,7 @@ def test_input_of_another_type_is_converted_and_says_so(tmp_path):
 
 def test_input_too_large_for_the_weights_type(tmp_path):
     folder = saved("mixtral", tmp_path, torch.float16)
-    assert "too large for the weights' type, fp16" in refusal(folder, 1, {"hidden_states": X * 1e6})
+    assert "too large for the layer's type, fp16" in refusal(folder, 1, {"hidden_states": X * 1e6})
 
 
 def test_the_stored_type_wins_over_the_configs(tmp_path):
@@ -126,7 +130,7 @@ def test_a_layer_that_cannot_run(layer, message, tmp_path):
         ({"num_local_experts": 4}, "gate.weight' is [8, 64], but must be [4, 64]"),
         ({"model_type": "llama"}, "model_type 'llama'"),
         ({"hidden_size": None}, "'hidden_size' is missing"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
     ],
 )
 def test_a_config_that_does_not_fit(change, message, tmp_path):
