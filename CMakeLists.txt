@@ -30,12 +30,15 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
 add_library(moekit STATIC ${library_sources})
 add_library(moekit::moekit ALIAS moekit)
 target_include_directories(moekit PUBLIC include PRIVATE src)
-target_link_libraries(moekit PRIVATE fmt::fmt hwy::hwy JsonCpp::JsonCpp OpenMP::OpenMP_CXX)
+target_link_libraries(moekit PRIVATE fmt::fmt hwy::hwy JsonCpp::JsonCpp libcsv::libcsv OpenMP::OpenMP_CXX)
 
 set_source_files_properties(src/cli/program.cpp src/bench/environment.cpp PROPERTIES
   COMPILE_DEFINITIONS MOEKIT_VERSION="${PROJECT_VERSION}")
 
-include(cmake/Presets.cmake)# The CPU kernels need every vector register, so the compiler must not borrow any for scalar code.
+include(cmake/Presets.cmake)
+include(cmake/Tables.cmake)
+
+# The CPU kernels need every vector register, so the compiler must not borrow any for scalar code.
 file(GLOB cpu_kernel_sources CONFIGURE_DEPENDS src/cpu/formats/*.cpp)
 set_source_files_properties(${cpu_kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 

@@ -11,6 +11,16 @@ endmacro()
 moekit_find(fmt libfmt-dev)
 moekit_find(hwy libhwy-dev)
 moekit_find(jsoncpp libjsoncpp-dev)
+# libcsv has no CMake package. It is tiny, so its archive is preferred, and a built program needs no copy of it.
+find_library(MOEKIT_LIBCSV NAMES libcsv.a csv)
+find_path(MOEKIT_LIBCSV_HEADERS csv.h)
+if(MOEKIT_LIBCSV AND MOEKIT_LIBCSV_HEADERS)
+  add_library(libcsv::libcsv UNKNOWN IMPORTED)
+  set_target_properties(libcsv::libcsv PROPERTIES
+    IMPORTED_LOCATION ${MOEKIT_LIBCSV} INTERFACE_INCLUDE_DIRECTORIES ${MOEKIT_LIBCSV_HEADERS})
+else()
+  string(APPEND missing_packages " libcsv-dev")
+endif()
 # GCC brings its own OpenMP; Clang's is a separate package.
 moekit_find(OpenMP libomp-dev COMPONENTS CXX)
 if(MOEKIT_PROGRAM)

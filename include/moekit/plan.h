@@ -26,6 +26,30 @@ struct PlanOptions {
   std::int64_t chunk_tokens = kDefaultChunkTokens;
   // A tactic ("sm90.wide") or a back end ("sm80") to keep to. Empty lets the plan choose.
   std::string tactic{};
+  // Tuning tables, or folders of them, to merge with the shipped ones and those of MOEKIT_TABLES.
+  std::vector<std::string> tables{};
+  // False reads no table, and leaves every choice to the cost model.
+  bool use_tables = true;
+  // The ids that tokens choose among, on all ranks, which picks among rows that were tuned for shards.
+  // 0 takes the rows of the smallest total that has this layer's ids.
+  int total_experts = 0;
+};
+
+enum class TacticOrigin : std::uint8_t {
+  tuned,       // a row of a tuning table
+  cost_model,  // the back end's estimate
+  forced,      // PlanOptions::tactic
+};
+
+std::string_view name_of(TacticOrigin origin);
+
+// The tactic that a call would run, and how the plan came to it.
+struct TacticChoice {
+  // As `run` would return it.
+  std::string kernel;
+  TacticOrigin origin = TacticOrigin::cost_model;
+  // The row that chose it, or why none did.
+  std::string reason;
 };
 
 // One way to run a layer, named "<back end>.<kernel>".
@@ -42,7 +66,8 @@ std::vector<TacticInfo> list_tactics(const LayerSpec& spec, Device device);
 // It keeps a few counters on the device, so it runs on one stream at a time.
 class Plan {
  public:
-  // Throws Unsupported, with each back end's reason, if none can run the spec.
+  // Throws Unsupported, with each back end's reason, if none can run the spec. Tuning tables are read here,
+  // and only here.
   Plan(const LayerSpec& spec, Device device, const PlanOptions& options = {});
   Plan(Plan&&) noexcept;
   Plan& operator=(Plan&&) noexcept;
@@ -58,6 +83,8 @@ class Plan {
 
   // The name that `run` would return. Strides and alignment count, so it needs the tensors.
   [[nodiscard]] std::string_view tactic_for(const ExpertWeights& weights, const Batch& batch) const;
+  // The same choice, with its origin. Neither reads the tensors' memory.
+  [[nodiscard]] TacticChoice explain(const ExpertWeights& weights, const Batch& batch) const;
 
   // Allocates nothing and never waits for the device. Returns the name of the tactic that ran, which
   // lives as long as the plan. With quantised weights it also says what the products were computed in, as

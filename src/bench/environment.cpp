@@ -10,6 +10,8 @@
 #include <fstream>
 #include <set>
 
+#include "plan/devices.h"
+
 #if MOEKIT_WITH_CUDA
 #include "cuda/api.h"
 #include "cuda/runtime.h"
@@ -22,15 +24,6 @@ std::string first_line(const std::string& path) {
   std::string line;
   std::getline(std::ifstream(path), line);
   return line;
-}
-
-std::string cpu_name() {
-  std::ifstream file("/proc/cpuinfo");
-  for (std::string line; std::getline(file, line);) {
-    const std::size_t colon = line.find(": ");
-    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
-  }
-  return "unnamed CPU";
 }
 
 std::size_t system_value(int name) { return std::max(sysconf(name), 0L); }
@@ -93,7 +86,7 @@ Hardware hardware_of(Device device) {
   }
 #endif
   return {.device = device,
-          .name = cpu_name(),
+          .name = device_model(device),
           .architecture = hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()),
           .units = omp_get_max_threads(),
           .memory_bytes = system_value(_SC_PHYS_PAGES) * system_value(_SC_PAGESIZE),

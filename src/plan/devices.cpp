@@ -1,12 +1,28 @@
 #include "plan/devices.h"
 
 #include <charconv>
+#include <fstream>
 
 #include "cpu/memory.h"
 #include "cuda/runtime.h"
 #include "layer/fail.h"
 
 namespace moekit {
+namespace {
+
+std::string cpu_model() {
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line);) {
+    line.erase(line.find_last_not_of(' ') + 1);
+    const std::size_t colon = line.find(": ");
+    if (line.starts_with("model name") && colon != std::string::npos) {
+      return line.substr(line.find_first_not_of(' ', colon + 1));
+    }
+  }
+  return "unnamed CPU";
+}
+
+}  // namespace
 
 Device Device::parse(std::string_view text) {
   if (text == "cpu") return cpu();
@@ -37,6 +53,15 @@ void require_available(Device device) {
   if (const auto reason = why_unavailable(device)) {
     fail<Unsupported>("cannot use {}: {}", device.name(), *reason);
   }
+}
+
+const std::string& device_model(Device device) {
+  require_available(device);
+#if MOEKIT_WITH_CUDA
+  if (device.kind == Device::Kind::cuda) return cuda::device_info(device.index).name;
+#endif
+  static const std::string cpu = cpu_model();
+  return cpu;
 }
 
 const Memory& memory_of(Device device) {

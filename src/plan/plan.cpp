@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "layer/check.h"
@@ -11,6 +12,8 @@
 #include "plan/chunks.h"
 #include "plan/devices.h"
 #include "plan/packing.h"
+#include "plan/table_lookup.h"
+#include "plan/table_review.h"
 
 namespace moekit {
 namespace {
@@ -57,7 +60,39 @@ struct Choice {
   const Executor* executor;
   int tactic;
   std::string_view name;
+  bool tuned = false;
 };
+
+// What the tuning tables say of one bucket.
+struct Tuned {
+  // Null if no row can be used.
+  const Candidate* candidate = nullptr;
+  int tactic = 0;
+  // The row, or why there is none to use.
+  std::string note{};
+};
+
+// Takes the first of `rows` whose kernel the plan may run.
+Tuned first_usable(const std::vector<TableRow>& rows, const std::vector<Candidate>& candidates) {
+  Tuned unusable;
+  for (const TableRow& row : rows) {
+    const std::string& kernel = row.first.kernel;
+    std::optional<std::string> obstacle = why_stale(row);
+    for (const Candidate& candidate : candidates) {
+      const auto tactic = std::ranges::find(candidate.tactics, kernel, &TacticInfo::name);
+      if (obstacle || tactic == candidate.tactics.end()) continue;
+      obstacle = tactic->refusal;
+      if (obstacle) continue;
+      return {
+          &candidate, static_cast<int>(tactic - candidate.tactics.begin()),
+          fmt::format("{} has {} at {} us for {} tokens", row.place, kernel, row.time_us, row.key.tokens)};
+    }
+    if (!unusable.note.empty()) continue;
+    unusable.note = fmt::format("{} is not used: {}", row.place,
+                                obstacle.value_or(fmt::format("this plan cannot use {}", kernel)));
+  }
+  return unusable;
+}
 
 std::vector<Candidate> prepare_candidates(const LayerSpec& spec, Device device, std::string_view wanted,
                                           std::int64_t chunk_tokens) {
@@ -92,6 +127,11 @@ std::vector<Candidate> prepare_candidates(const LayerSpec& spec, Device device, 
 
 }  // namespace
 
+std::string_view name_of(TacticOrigin origin) {
+  if (origin == TacticOrigin::tuned) return "tuned";
+  return origin == TacticOrigin::forced ? "forced" : "cost_model";
+}
+
 std::vector<TacticInfo> list_tactics(const LayerSpec& spec, Device device) {
   require_available(device);
   std::vector<TacticInfo> all;
@@ -106,12 +146,28 @@ struct Plan::State {
   Device device;
   Chunks chunks;
   std::vector<Candidate> candidates;
+  std::array<Tuned, kBucketCount> tuned{};
+
+  // Rows are timed in chunks of the default length, so only shorter chunks change the bucket.
+  [[nodiscard]] int bucket_of(const Batch& batch) const {
+    const bool short_chunks = chunks.longest() < kDefaultChunkTokens;
+    return bucket_index(short_chunks ? chunks.length_for(batch.tokens()) : batch.tokens());
+  }
+
+  [[nodiscard]] Batch first_chunk(const Batch& batch) const {
+    return batch.slice(0, chunks.length_for(batch.tokens()));
+  }
 
   [[nodiscard]] Choice choose(const ExpertWeights& weights, const Batch& batch) const {
     check_weights(spec, weights);
     if (is_four_bit(spec->format)) check_packing(spec, device, weights);
     check_batch(spec, batch);
-    const Batch chunk = batch.slice(0, chunks.length_for(batch.tokens()));
+    const Batch chunk = first_chunk(batch);
+    const Tuned& row = tuned[bucket_of(batch)];
+    if (row.candidate != nullptr && !row.candidate->executor->refusal(row.tactic, weights, chunk)) {
+      return {row.candidate->executor.get(), row.tactic, row.candidate->kernel_name(row.tactic, weights),
+              true};
+    }
     for (const Candidate& candidate : candidates) {
       const int tactic = candidate.tactic_for(weights, chunk);
       if (!candidate.executor->refusal(tactic, weights, chunk)) {
@@ -130,6 +186,13 @@ Plan::Plan(const LayerSpec& spec, Device device, const PlanOptions& options) {
   const Chunks chunks(options);
   state_ = std::make_unique<State>(
       State{spec, device, chunks, prepare_candidates(spec, device, options.tactic, chunks.longest())});
+  if (state_->candidates.front().forced_tactic) return;
+  if (!options.use_tables) {
+    state_->tuned.fill({.note = "tuning tables are turned off"});
+    return;
+  }
+  std::ranges::transform(look_up(spec, device, options), state_->tuned.begin(),
+                         [&](const auto& rows) { return first_usable(rows, state_->candidates); });
 }
 
 Plan::Plan(Plan&&) noexcept = default;
@@ -153,6 +216,26 @@ std::size_t Plan::workspace_bytes(std::int64_t tokens) const {
 
 std::string_view Plan::tactic_for(const ExpertWeights& weights, const Batch& batch) const {
   return state_->choose(weights, batch).name;
+}
+
+TacticChoice Plan::explain(const ExpertWeights& weights, const Batch& batch) const {
+  const Choice choice = state_->choose(weights, batch);
+  const int bucket = state_->bucket_of(batch);
+  const Tuned& row = state_->tuned[bucket];
+  TacticChoice result{std::string(choice.name), TacticOrigin::cost_model, row.note};
+  if (state_->candidates.front().forced_tactic) {
+    result.origin = TacticOrigin::forced;
+    result.reason = "it was asked for by name";
+  } else if (choice.tuned) {
+    result.origin = TacticOrigin::tuned;
+  } else if (row.candidate != nullptr) {
+    const Refusal refusal = row.candidate->executor->refusal(row.tactic, weights, state_->first_chunk(batch));
+    result.reason += fmt::format(", but it refuses these tensors: {}", refusal.value_or(""));
+  } else if (row.note.empty()) {
+    result.reason = fmt::format("no table has a row for this layer at {} tokens on {}", bucket_tokens(bucket),
+                                device_model(state_->device));
+  }
+  return result;
 }
 
 std::string_view Plan::run(const ExpertWeights& weights, const Batch& batch,

@@ -12,8 +12,9 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${root}/src/cpu/*.cpp)
 file(GLOB others CONFIGURE_DEPENDS
   ${root}/src/layer/*.cpp ${root}/src/plan/*.cpp ${root}/src/bench/random.cpp ${root}/tests/support/*.cpp)
+list(FILTER others EXCLUDE REGEX "src/plan/(csv|table)[^/]*$")
 # A library, so that only what the tests use has to link.
-add_library(product STATIC ${kernels} ${others})
+add_library(product STATIC ${kernels} ${others} no_tables.cc)
 target_include_directories(product PUBLIC ${root}/include ${root}/src ${root}/tests)
 target_compile_definitions(product PUBLIC FMT_HEADER_ONLY MOEKIT_WITH_CUDA=0)
 target_link_libraries(product PUBLIC OpenMP::OpenMP_CXX)

@@ -1,0 +1,253 @@
+#include "plan/csv.h"
+
+#include <csv.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <cmath>
+#include <fstream>
+#include <limits>
+#include <system_error>
+#include <tuple>
+#include <utility>
+
+#include "layer/fail.h"
+
+namespace moekit {
+namespace {
+
+using Fields = std::vector<std::string>;
+
+constexpr std::size_t kMaxShownBytes = 60;
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
+  while (!text.empty()) {
+    if (text.front() == ' ' || text.starts_with(kNoBreakSpace)) {
+      text.remove_prefix(text.front() == ' ' ? 1 : 2);
+    } else if (text.back() == ' ' || text.ends_with(kNoBreakSpace)) {
+      text.remove_suffix(text.back() == ' ' ? 1 : 2);
+    } else {
+      break;
+    }
+  }
+  return text;
+}
+
+std::optional<double> to_number(std::string_view text) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc{} || end != text.end() || std::isnan(value)) return std::nullopt;
+  return value;
+}
+
+// Apostrophes do not count, so that text which starts with one survives being written and read.
+bool looks_like_formula(std::string_view text) {
+  const std::size_t first = text.find_first_not_of('\'');
+  return first != std::string_view::npos &&
+         std::string_view("=+-@\t\r").find(text[first]) != std::string_view::npos && !to_number(text);
+}
+
+// As "4,096" or "4.096", which is a fraction in one country and thousands in another.
+bool looks_grouped(std::string_view text, char separator) {
+  const std::size_t at = text.find(separator);
+  return at >= 1 && at <= 3 && text.size() == at + 4 && text.front() != '0';
+}
+
+struct Records {
+  std::vector<Fields> rows = {{}};
+  int last_terminator = 0;
+  bool too_large = false;
+  bool well_quoted = true;
+};
+
+Records split(std::string_view text, char delimiter) {
+  const auto on_field = [](void* data, std::size_t size, void* state) {
+    auto& records = *static_cast<Records*>(state);
+    records.last_terminator = 0;
+    records.too_large = records.too_large || records.rows.back().size() >= kMaxCsvColumns;
+    if (records.too_large) return;
+    std::string_view field = trimmed({static_cast<const char*>(data), size});
+    if (field.starts_with('\'') && looks_like_formula(field)) field.remove_prefix(1);
+    records.rows.back().emplace_back(field);
+  };
+  const auto on_row = [](int terminator, void* state) {
+    auto& records = *static_cast<Records*>(state);
+    if (std::exchange(records.last_terminator, terminator) == '\r' && terminator == '\n') return;
+    records.too_large = records.too_large || records.rows.size() > kMaxCsvRows;
+    if (!records.too_large) records.rows.emplace_back();
+  };
+  Records records;
+  csv_parser parser{};
+  csv_init(&parser, CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL);
+  csv_set_delim(&parser, delimiter);
+  csv_set_blk_size(&parser, 1 << 16);
+  records.well_quoted =
+      csv_parse(&parser, text.data(), text.size(), on_field, on_row, &records) == text.size() &&
+      csv_fini(&parser, on_field, on_row, &records) == 0;
+  csv_free(&parser);
+  return records;
+}
+
+bool is_blank(std::span<const std::string> fields) {
+  return std::ranges::all_of(fields, &std::string::empty);
+}
+
+}  // namespace
+
+bool same_column(std::string_view left, std::string_view right) {
+  const auto plain = [](char letter) {
+    if (letter == ' ' || letter == '-') return '_';
+    return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  };
+  return std::ranges::equal(left, right, {}, plain, plain);
+}
+
+CsvRow::CsvRow(const Csv& csv, std::size_t number, Fields fields)
+    : csv_(&csv), number_(number), fields_(std::move(fields)) {}
+
+std::string CsvRow::place() const { return fmt::format("{}:{}", csv_->name_, number_); }
+
+bool CsvRow::ends_early() const { return fields_.size() < csv_->header_.size(); }
+
+std::string_view CsvRow::text(std::string_view column) const {
+  const std::size_t index = csv_->index_of(column);
+  return index < fields_.size() ? std::string_view(fields_[index]) : std::string_view();
+}
+
+std::string_view CsvRow::required_text(std::string_view column) const {
+  const std::string_view field = text(column);
+  if (field.empty())
+    fail("{}: {} is {}", place(), column, ends_early() ? "missing: the row ends early" : "empty");
+  return field;
+}
+
+std::optional<double> CsvRow::number(std::string_view column) const {
+  const std::string_view field = text(column);
+  if (field.empty()) return std::nullopt;
+  std::string digits(field);
+  std::ranges::replace(digits, ',', '.');
+  const std::optional<double> value = to_number(digits);
+  if (!value || (csv_->delimiter_ != ';' && looks_grouped(field, ','))) {
+    fail("{}: {} must be a plain number, with no unit or thousands separator, got '{}'", place(), column,
+         field.substr(0, kMaxShownBytes));
+  }
+  return value;
+}
+
+double CsvRow::required_number(std::string_view column) const {
+  std::ignore = required_text(column);
+  return number(column).value_or(0);
+}
+
+int CsvRow::integer(std::string_view column, std::optional<int> fallback) const {
+  const std::string_view field = text(column);
+  if (field.empty() && fallback) return *fallback;
+  const double value = required_number(column);
+  if (value < 0 || value > std::numeric_limits<int>::max() || value != std::floor(value) ||
+      looks_grouped(field, '.') || looks_grouped(field, ',')) {
+    fail("{}: {} must be a whole number from 0 to {}, with no thousands separator, got '{}'", place(), column,
+         std::numeric_limits<int>::max(), field.substr(0, kMaxShownBytes));
+  }
+  return static_cast<int>(value);
+}
+
+bool CsvRow::flag(std::string_view column, bool fallback) const {
+  const std::string_view field = text(column);
+  if (field.empty()) return fallback;
+  if (same_column(field, "true") || to_number(field) == 1) return true;
+  if (same_column(field, "false") || to_number(field) == 0) return false;
+  fail("{}: {} must be 0 or 1, got '{}'", place(), column, field.substr(0, kMaxShownBytes));
+}
+
+Csv::Csv(std::string name, std::string_view text, std::span<const std::string_view> header_marks)
+    : name_(std::move(name)) {
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  if (text.empty()) fail("{} is empty", name_);
+  if (text.find('\0') != std::string_view::npos) {
+    fail("{} is not UTF-8 text (UTF-16, or a workbook?): save it as CSV UTF-8", name_);
+  }
+  const auto is_header = [&](const Fields& fields) {
+    return fields.size() > 1 && std::ranges::find_first_of(fields, header_marks, same_column) != fields.end();
+  };
+  Records records;
+  auto header = records.rows.end();
+  bool too_large = false;
+  for (const char delimiter : {',', ';', '\t'}) {
+    delimiter_ = delimiter;
+    records = split(text, delimiter);
+    too_large = too_large || records.too_large;
+    header = std::ranges::find_if(records.rows, is_header);
+    if (header != records.rows.end()) break;
+  }
+  if (header == records.rows.end() ? too_large : records.too_large) {
+    fail("{} has more than {} rows or {} columns", name_, kMaxCsvRows, kMaxCsvColumns);
+  }
+  if (header == records.rows.end()) {
+    fail("{} has no header: no row of fields, separated by commas, semicolons or tabs, has the column {}",
+         name_, fmt::join(header_marks, " or "));
+  }
+  if (!records.well_quoted)
+    fail("{}:{}: a quotation mark is out of place or not closed", name_, records.rows.size());
+
+  header_ = *header;
+  while (header_.back().empty()) header_.pop_back();
+  for (std::size_t index = 0; index < header_.size(); ++index) {
+    if (!header_[index].empty() && index_of(header_[index]) != index) {
+      fail("{} has the column {} twice", name_, header_[index]);
+    }
+  }
+  for (auto row = header + 1; row != records.rows.end(); ++row) {
+    // Files that were joined with `cat` repeat their header.
+    if (is_blank(*row) || *row == *header) continue;
+    const std::size_t number = row - records.rows.begin() + 1;
+    if (row->size() > header_.size() && !is_blank(std::span(*row).subspan(header_.size()))) {
+      fail("{}:{}: the row has {} fields, but the header has {}", name_, number, row->size(), header_.size());
+    }
+    row->resize(std::min(row->size(), header_.size()));
+    rows_.emplace_back(*this, number, std::move(*row));
+  }
+}
+
+std::size_t Csv::index_of(std::string_view column) const {
+  return std::ranges::find_if(header_, [&](const std::string& name) { return same_column(name, column); }) -
+         header_.begin();
+}
+
+void Csv::require(std::span<const std::string_view> columns) const {
+  for (const std::string_view column : columns) {
+    if (!has(column)) fail("{} lacks the column {}", name_, column);
+  }
+}
+
+std::string read_csv_text(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string text;
+  std::array<char, 1 << 16> block{};
+  while (file) {
+    file.read(block.data(), block.size());
+    text.append(block.data(), file.gcount());
+    if (text.size() > kMaxCsvBytes) fail("{} is larger than {} MiB", path, kMaxCsvBytes >> 20);
+  }
+  if (!file.eof()) fail("cannot read {}: {}", path, std::generic_category().message(errno));
+  return text;
+}
+
+std::string csv_line(std::span<const std::string> fields) {
+  Fields written;
+  for (const std::string& field : fields) {
+    const std::string text = looks_like_formula(field) ? "'" + field : field;
+    if (text.find_first_of(",;\t\"\r\n") == std::string::npos) {
+      written.push_back(text);
+      continue;
+    }
+    std::string& quoted = written.emplace_back(2 * text.size() + 2, '\0');
+    quoted.resize(csv_write(quoted.data(), quoted.size(), text.data(), text.size()));
+  }
+  return fmt::format("{}\n", fmt::join(written, ","));
+}
+
+}  // namespace moekit
