@@ -33,13 +33,22 @@ class CpuExecutor final : public Executor {
 
   [[nodiscard]] Refusal refusal(int tactic, const ExpertWeights& weights,
                                 const Batch& /*batch*/) const override {
+    for (const Projection* projection : {&weights.gate, &weights.up, &weights.down}) {
+      if (projection->packing != Packing::plain) return "the CPU reads weights in Packing::plain only";
+    }
     if (tactics_[tactic].takes_any_strides || !has_strided_matrix(weights)) return std::nullopt;
+    if (is_quantized(spec_->format)) {
+      return "quantised weights need a stride of 1 along their inputs; cpu.strided takes any strides";
+    }
     return "each weight needs a stride of 1 along its inputs or its outputs; cpu.strided takes any strides";
   }
 
   [[nodiscard]] int preferred_tactic(const ExpertWeights& weights, const Batch& batch) const override {
     int tactic = 0;
-    while (why_unavailable(tactics_[tactic].target) || refusal(tactic, weights, batch)) ++tactic;
+    while (!tactics_[tactic].takes_any_strides &&
+           (why_unavailable(tactics_[tactic].target) || refusal(tactic, weights, batch))) {
+      ++tactic;
+    }
     return tactic;
   }
 

@@ -4,6 +4,8 @@
 #include <array>
 #include <optional>
 
+#include "cpu/inputs.h"
+#include "cpu/quantized_product.h"
 #include "cpu/sort.h"
 #include "cpu/tasks.h"
 #include "layer/arena.h"
@@ -45,11 +47,14 @@ struct Workspace {
   }
 };
 
-// Gate and up as one [experts, 2·inter, hidden] tensor, if their rows alternate in memory.
+bool is_quantized(const ExpertWeights& weights) { return !is_float(weights.up.weight.dtype); }
+
+// Plain gate and up as one [experts, 2·inter, hidden] tensor, if their rows alternate in memory.
 std::optional<TensorView> interleaved_gate_up(const ExpertWeights& weights) {
   const TensorView& gate = weights.gate.weight;
   const TensorView& up = weights.up.weight;
-  if (!gate.given() || gate.strides != up.strides || gate.strides[1] % 2 != 0) return std::nullopt;
+  if (is_quantized(weights) || !gate.given() || gate.strides != up.strides || gate.strides[1] % 2 != 0)
+    return std::nullopt;
   TensorView both = gate;
   both.shape[1] *= 2;
   both.strides[1] /= 2;
@@ -126,6 +131,9 @@ class ExpertsRun {
     for (int row = 0; row < group.rows; ++row)
       tokens.rows[row] = address(batch_.x, slots[row] / spec_->top_k);
 
+    std::optional<InputReader> reader;
+    read_through(reader, {spec_->input_format, weights_.gate_up_input, group.expert, spec_->hidden}, tokens);
+
     Sums sums;
     if (interleaved_) {
       multiply(target_,
@@ -133,8 +141,8 @@ class ExpertsRun {
                    .slice(2 * task.first_output, std::int64_t{2} * task.outputs),
                tokens, sums.row(0));
     } else {
-      if (gated) multiply(target_, part_of(weights_.gate, task), tokens, sums.row(0));
-      multiply(target_, part_of(weights_.up, task), tokens, sums.row(0) + kMaxInterWidth);
+      if (gated) multiply_part(weights_.gate, spec_->hidden, task, tokens, sums.row(0));
+      multiply_part(weights_.up, spec_->hidden, task, tokens, sums.row(0) + kMaxInterWidth);
     }
 
     const Bias gate_bias(weights_.gate.bias, group.expert, task);
@@ -164,8 +172,11 @@ class ExpertsRun {
     for (int row = 0; row < group.rows; ++row)
       tokens.rows[row] = address(workspace_.activations, group.first_row + row);
 
+    std::optional<InputReader> reader;
+    read_through(reader, {spec_->input_format, weights_.down_input, group.expert, spec_->inter}, tokens);
+
     Sums sums;
-    multiply(target_, part_of(weights_.down, task), tokens, sums.row(0));
+    multiply_part(weights_.down, spec_->inter, task, tokens, sums.row(0));
 
     const Bias bias(weights_.down.bias, group.expert, task);
     for (int row = 0; row < group.rows; ++row) {
@@ -176,9 +187,24 @@ class ExpertsRun {
     }
   }
 
-  [[nodiscard]] Matrix part_of(const Projection& projection, const Task& task) const {
-    return Matrix::of(projection.weight, workspace_.groups[task.group].expert)
-        .slice(task.first_output, task.outputs);
+  // Gives `tokens` a reader, kept in `reader`, if the rule changes them.
+  void read_through(std::optional<InputReader>& reader, const InputReader::Rule& rule,
+                    TokenRows& tokens) const {
+    if (InputReader::is_needed(rule.format, rule.transform))
+      tokens.reader = &reader.emplace(target_, rule, tokens);
+  }
+
+  void multiply_part(const Projection& projection, int inputs, const Task& task, const TokenRows& tokens,
+                     float* sums) const {
+    const std::int64_t expert = workspace_.groups[task.group].expert;
+    if (is_quantized(weights_)) {
+      multiply(target_,
+               QuantizedMatrix{spec_->format, projection, expert, task.first_output, task.outputs, inputs},
+               tokens, sums);
+    } else {
+      multiply(target_, Matrix::of(projection.weight, expert).slice(task.first_output, task.outputs), tokens,
+               sums);
+    }
   }
 
   [[nodiscard]] bool is_identity(std::int64_t token, int choice) const {
@@ -216,7 +242,9 @@ class ExpertsRun {
 };
 
 bool is_strided(const TensorView& weight) {
-  return weight.given() && Matrix::of(weight).layout == Layout::strided;
+  if (!weight.given()) return false;
+  const Layout layout = Matrix::of(weight).layout;
+  return is_float(weight.dtype) ? layout == Layout::strided : layout != Layout::inputs_adjacent;
 }
 
 }  // namespace

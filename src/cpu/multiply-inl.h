@@ -8,10 +8,19 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/inputs.h"
 #include "cpu/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moekit::cpu::HWY_NAMESPACE {
+
+template <typename Tile, WeightFormat Format>
+HWY_INLINE void run_tile(int tokens, const TileArguments<Format>& tile) {
+  static constexpr std::array<void (*)(const TileArguments<Format>&), kTileTokens> kKernels{
+      Tile::template run<1>, Tile::template run<2>, Tile::template run<3>,
+      Tile::template run<4>, Tile::template run<5>, Tile::template run<6>};
+  kKernels[tokens - 1](tile);
+}
 
 // Walks a matrix in blocks. A block comes from memory once, and is passed over once for each group of up to
 // kTileTokens tokens, while the next one is prefetched. With one group, that is a plain stream.
@@ -113,6 +122,12 @@ class BlockedProduct {
     return panel_.data() + (input == 0 ? 0 : input / depth_ * Tile::kMaxDepth * kTileTokens);
   }
 
+  HWY_INLINE void pack(int token, std::int64_t first, int count, float* to) {
+    if (tokens_.reader == nullptr) return Tile::pack(tokens_.rows[token], tokens_.dtype, first, count, to);
+    tokens_.reader->read(token, first, count, to);
+    Tile::pack(to, DType::fp32, 0, count, to);
+  }
+
   // By value, so that what does not change is worked out once and not for each tile.
   void run_pass(const Pass pass) {
     const Block& block = pass.block;
@@ -121,13 +136,10 @@ class BlockedProduct {
     const int tokens = tokens_.count * (pass.index + 1) / passes_ - first_token;
     for (int input = 0; input < block.inputs; input += depth_) {
       for (int token = 0; token < tokens; ++token) {
-        Tile::pack(tokens_.rows[first_token + token], tokens_.dtype, block.first_input + input,
-                   std::min(depth_, block.inputs - input), panel_at(input) + token * Tile::kMaxDepth);
+        pack(first_token + token, block.first_input + input, std::min(depth_, block.inputs - input),
+             panel_at(input) + token * Tile::kMaxDepth);
       }
     }
-    static constexpr std::array<void (*)(const TileArguments<Format>&), kTileTokens> kKernels{
-        Tile::template run<1>, Tile::template run<2>, Tile::template run<3>,
-        Tile::template run<4>, Tile::template run<5>, Tile::template run<6>};
     const bool in_place = weights_.layout != Layout::strided && block.inputs % Tile::kStep == 0;
     float* const sums = sums_ + first_token * kSumsStride + block.first_output;
     for (int output = 0; output < block.outputs; output += Tile::kOutputs) {
@@ -142,7 +154,7 @@ class BlockedProduct {
             .sums = sums + output,
             .ahead = ahead_of(pass, output, input)};
         if (!in_place || outputs < Tile::kOutputs) copy_tile(outputs, inputs, tile);
-        kKernels[tokens - 1](tile);
+        run_tile<Tile>(tokens, tile);
       }
     }
   }

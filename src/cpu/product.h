@@ -17,6 +17,13 @@ inline constexpr int kSumsPadding = 64;
 // The extra cache line keeps the rows in different cache sets.
 inline constexpr int kSumsStride = kMaxProductOutputs + 16;
 
+// A tile is up to this many tokens, by this many rows of [out, in] weights, by up to this many inputs.
+inline constexpr int kTileTokens = 6;
+inline constexpr int kTileRows = 4;
+inline constexpr int kDotDepth = 768;
+
+inline constexpr int kCacheLine = 64;
+
 // Which kernel reads a matrix.
 enum class Layout : std::uint8_t {
   inputs_adjacent,   // [out, in]
@@ -39,11 +46,15 @@ struct Matrix {
   [[nodiscard]] Matrix slice(std::int64_t first_output, std::int64_t count) const;
 };
 
+class InputReader;
+
 // Rows of inputs, each with adjacent elements.
 struct TokenRows {
   DType dtype = DType::fp32;
   int count = 0;
   std::array<const void*, kMaxProductTokens> rows{};
+  // If given, the rows are read through it.
+  const InputReader* reader = nullptr;
 };
 
 // Lives on a thread's stack, so that no workspace depends on the number of threads.

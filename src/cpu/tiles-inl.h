@@ -16,14 +16,11 @@ namespace moekit::cpu::HWY_NAMESPACE {
 
 // A tile is up to 6 tokens by 4 vectors of weights: 24 accumulators, 4 weights, a token and a constant fit in
 // 32 registers. With 16 registers it runs as two halves.
-inline constexpr int kTileTokens = 6;
-inline constexpr int kTileVectors = 4;
+inline constexpr int kTileVectors = kTileRows;
 
 constexpr int vectors_at_once(int tokens) {
   return (tokens + 1) * kTileVectors + 2 <= kRegisters ? kTileVectors : kTileVectors / 2;
 }
-
-inline constexpr int kCacheLine = 64;
 
 // Weights that a later tile will need: `count` runs, `stride` bytes apart, each as long as this tile's.
 // A tile pulls them into L2 between its multiplies. The hardware's own prefetch would stop at each page, and
@@ -63,7 +60,7 @@ struct DotTile {
   static constexpr int kOutputs = kTileVectors;
   // Inputs between prefetches, and the most inputs in one call of `run`.
   static constexpr int kStep = 32;
-  static constexpr int kMaxDepth = 768;
+  static constexpr int kMaxDepth = kDotDepth;
   static constexpr int kMaxBlockInputs = 4 * kMaxDepth;
   static constexpr int kBlockOutputs = 64;
 
@@ -148,7 +145,6 @@ struct DotTile {
 
   static HWY_INLINE void finish(float* /*sums*/, int /*outputs*/) {}
 
- private:
 #if HWY_TARGET == HWY_SCALAR
   static HWY_INLINE void add_lane_sums(const Floats (&rows)[kTileVectors], float* sums) {
     MOEKIT_UNROLL for (int row = 0; row < kTileVectors; ++row) sums[row] += hn::GetLane(rows[row]);

@@ -45,6 +45,17 @@ HWY_INLINE void accumulate(Floats& sum, Floats weights, Floats inputs) {
 #endif
 }
 
+// The same, for inputs that there is no register for.
+HWY_INLINE void accumulate(Floats& sum, Floats weights, const float* inputs) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  asm volatile("vfmadd231ps %2, %1, %0"
+               : "+v"(sum.raw)
+               : "v"(weights.raw), "m"(*reinterpret_cast<const float(*)[kLanes]>(inputs)));
+#else
+  accumulate(sum, weights, hn::Load(kFloats, inputs));
+#endif
+}
+
 HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 
 }  // namespace moekit::cpu::HWY_NAMESPACE
