@@ -25,3 +25,7 @@ explanation = moekit.explain(x, w_gate_up, w_down, ids, weights)
 print(explanation.layer)
 for tactic, refusal in explanation.tactics.items():
     print(f"  {tactic}: {refusal or 'can run'}")
+
+q_gate_up, q_down = moekit.quantize((w_gate_up, w_down), "nvfp4")
+y4 = moekit.fused_experts(x, q_gate_up, q_down, ids, weights)
+print(f"{moekit.last_kernel()} differs by {(y4 - y).norm() / y.norm():.0%}")

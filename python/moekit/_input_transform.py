@@ -42,13 +42,9 @@ class InputTransform(ExactBuffers):
                     f"InputTransform: pre_scale must be fp32, fp16 or bf16, got {pre_scale.dtype}"
                 )
             pre_scale = torch.atleast_2d(pre_scale.detach()).to(device)
-        if scale is not None:
-            scale = torch.atleast_1d(torch.as_tensor(scale, dtype=torch.float32, device=device).detach())
-            if not scale.is_meta and not (scale.isfinite() & (scale >= 0)).all():
-                raise ValueError(f"InputTransform: scale must be finite and not negative, got {scale}")
         self.register_buffer("order", order)
         self.register_buffer("pre_scale", pre_scale)
-        self.register_buffer("scale", scale)
+        self.register_buffer("scale", None if scale is None else _checked_scale(scale, device))
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -56,6 +52,13 @@ class InputTransform(ExactBuffers):
         if (order := state_dict.get(prefix + "order")) is not None:
             _check_order(order)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _checked_scale(given: Tensor | float, device: torch.device | str | None) -> Tensor:
+    scale: Tensor = torch.atleast_1d(torch.as_tensor(given, dtype=torch.float32, device=device).detach())
+    if not scale.is_meta and not (scale.isfinite() & (scale >= 0)).all():
+        raise ValueError(f"InputTransform: scale must be finite and not negative, got {given}")
+    return scale
 
 
 def _check_order(order: Tensor) -> None:

@@ -10,8 +10,6 @@ from moekit._input_transform import InputTransform
 from moekit._quantize import QuantizedGateUp
 from moekit._quantized_weight import QuantizedWeight
 
-STATIC_INPUT_FORMATS = ("fp8_static", "nvfp4")
-
 
 class QuantizedExperts(nn.Module):
     """`fused_experts`, with the arguments that belong to the weights bound."""
@@ -30,7 +28,8 @@ class QuantizedExperts(nn.Module):
             raise ValueError("each weight must be a QuantizedWeight, as quantize returns them")
         check_input_format(w_down.format, input_format)
         # Without `gate`, `up` is all of `w_gate_up`.
-        self.gate, self.up = w_gate_up if isinstance(w_gate_up, tuple) else (None, w_gate_up)
+        self.gate = weights[0] if len(weights) == 3 else None
+        self.up = weights[-2]
         self.down = w_down
         self.input_format = input_format
         self.gate_up_input = gate_up_input

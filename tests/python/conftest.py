@@ -37,6 +37,15 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def one_thread():
+    """A tiny model is thousands of tiny operations, each of which would wait for every thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def layers_run(monkeypatch):
     """Describes each layer that moekit's kernels are given, in order."""

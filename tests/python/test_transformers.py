@@ -8,28 +8,9 @@ import transformers
 
 import moekit
 from plain_torch import row_errors
-from tiny_models import FAMILIES, moe_block, tiny_model, token_ids
+from tiny_models import FAMILIES, FP32_LOGIT_ERROR, count_layers, logits_of, moe_block, tiny_model, token_ids
 
-# The experts are within 1e-5 in fp32, and so is the loop that they replace. Later layers add to that.
-FP32_LOGIT_ERROR = 1e-4
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_thread():
-    """A tiny model is thousands of tiny operations, each of which would wait for every thread."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-def logits_of(model):
-    with torch.no_grad():
-        return model(input_ids=token_ids(24).to(model.device), use_cache=False).logits
-
-
-def count_layers(model):
-    return sum(name.endswith(".experts") for name, _ in model.named_modules())
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -172,7 +153,7 @@ def test_patch_refuses_families_with_other_layouts(config):
         moekit.patch(model)
 
 
-def test_quantised_experts_are_refused():
+def test_quantised_experts_without_scales_are_refused():
     experts = moe_block(tiny_model("mixtral"), "mixtral").experts
     experts.down_proj.data = experts.down_proj.data.to(torch.float8_e4m3fn)
     with pytest.raises(NotImplementedError, match="not stacked fp32, fp16 or bf16"):

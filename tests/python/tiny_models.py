@@ -12,6 +12,8 @@ import transformers
 VOCAB = 97
 HIDDEN = 64
 INTER = 48
+# The experts are within 1e-5 in fp32, and so is the loop that they replace. Later layers add to that.
+FP32_LOGIT_ERROR = 1e-4
 
 COMMON = {
     "vocab_size": VOCAB,
@@ -244,3 +246,12 @@ def moe_block(model, name):
 def token_ids(count, seed=0):
     """[1, count], for the model's `input_ids`."""
     return torch.randint(3, VOCAB, (1, count), generator=torch.Generator().manual_seed(seed))
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model(input_ids=token_ids(24).to(model.device), use_cache=False).logits
+
+
+def count_layers(model):
+    return sum(name.endswith(".experts") for name, _ in model.named_modules())

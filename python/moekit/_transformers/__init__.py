@@ -1,1 +1,1 @@
-"""The adapter for transformers. Nothing here imports transformers, which is optional and slow to load."""
+"""The adapter for transformers, which is optional and slow to load: only `quantizers` imports it."""

@@ -49,7 +49,7 @@ def _recognize(module: Any, limit: float | None, alpha: float | None) -> str:
     )
     gate, up = torch.cartesian_prod(values, values).unbind(1)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        theirs = _apply(module, gate, up).double()
+        theirs = activate(module, gate, up).double()
 
     gated = getattr(module, "has_gate", True)
     candidates = list(_gated_candidates(function, limit, alpha) if gated else _PLAIN)
@@ -68,7 +68,7 @@ def _recognize(module: Any, limit: float | None, alpha: float | None) -> str:
 _recognize._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _apply(module: Any, gate: Tensor, up: Tensor) -> Tensor:
+def activate(module: Any, gate: Tensor, up: Tensor) -> Tensor:
     if not getattr(module, "has_gate", True):
         result = module.act_fn(up.clone())
     elif hasattr(module, "_apply_gate"):

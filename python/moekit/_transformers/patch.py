@@ -1,103 +1,137 @@
-"""Switches a loaded model to moekit, including the families that ignore `experts_implementation`."""
+"""Switches a loaded model to moekit, and quantises its experts."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from moekit._transformers.activation import activation_of
-from moekit._transformers.interface import NAME, require_supported, run_experts
+from moekit._quantize import quantize
+from moekit._quantized_experts import QuantizedExperts, check_input_format
+from moekit._storage import on_behalf_of
+from moekit._transformers.calibration import STATIC_RANGES, Observer, observe
+from moekit._transformers.layers import Layer, layers_of
+from moekit._transformers.stored import holds_fp8_or_fp4, read_fp8_experts
+from moekit._transformers.weights import (
+    forbid_saving,
+    is_interleaved,
+    plain_weights,
+    quantized_weights,
+    replace_weights,
+    require_own_weights,
+)
 
 
-def patch(model: nn.Module) -> int:
+def patch(
+    model: nn.Module,
+    format: str | None = None,
+    *,
+    input_format: str | None = None,
+    group_size: int | None = None,
+    zero_points: bool = False,
+    calibrate: Callable[[], object] | None = None,
+) -> int:
     """Makes every MoE layer of a transformers model run on moekit, and returns how many it changed.
 
-    The weights and their names stay as they are. If moekit cannot run some layer, this raises
-    NotImplementedError and changes nothing.
+    If moekit cannot run some layer, this raises NotImplementedError and changes nothing.
+
+    Args:
+        model: Its plain weights and their names stay as they are, unless `format` is given.
+        format: Quantises the routed experts, and frees each layer's plain weights before the next.
+        input_format: What the input of each GEMM is quantised to. By default as an FP8 checkpoint says, and
+            otherwise `"plain"`. Without `format`, it applies to the layers that are quantised already.
+        group_size: As for `quantize`.
+        zero_points: As for `quantize`.
+        calibrate: Runs the model on typical input, to set the scales of `fp8_static` and `nvfp4` inputs.
     """
-    changes = list(_changes("model", model))
-    for change in changes:
-        change()
-    return len(changes)
-
-
-def _changes(path: str, module: Any) -> Iterator[Callable[[], None]]:
-    if hasattr(module, "has_gate") and hasattr(module, "config"):
-        require_supported(module)
-        if module.config._experts_implementation != NAME:
-            yield partial(setattr, module.config, "_experts_implementation", NAME)
-    elif forward := _replacement_for(module):
-        require_supported(module.experts if forward is _llama4_block else module)
-        # With a device map, Accelerate's wrapper is the forward, and calls this one.
-        slot = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-        if getattr(getattr(module, slot), "func", None) is not forward:
-            yield partial(setattr, module, slot, partial(forward, module))
-    elif path.endswith(".experts") or type(module).__name__ == "JetMoeParallelExperts":
-        raise NotImplementedError(
-            f"patch: moekit does not know the layout of {path}, a {type(module).__name__}"
+    layers = list(layers_of("model", model))
+    with on_behalf_of("patch"):
+        if format is not None:
+            options = {"group_size": group_size, "zero_points": zero_points}
+            _quantize(model, layers, format, input_format or "plain", options, calibrate)
+            return len(layers)
+        if group_size is not None or zero_points or calibrate is not None:
+            raise ValueError("group_size, zero_points and calibrate need a format")
+        changed = {layer.path for layer in layers if layer.switch} | _take_quantized(
+            model, layers, input_format
         )
-    else:
-        for name, child in module.named_children():
-            yield from _changes(f"{path}.{name}", child)
+        _switch(layers)
+        return len(changed)
 
 
-def _replacement_for(module: nn.Module) -> Callable[..., Any] | None:
-    # PEFT gives a module a subclass of its own.
-    return next(
-        (_FORWARDS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _FORWARDS), None
-    )
+def _switch(layers: list[Layer]) -> None:
+    for layer in layers:
+        if layer.switch:
+            layer.switch()
 
 
-def _llama4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    x = hidden_states.reshape(-1, hidden_states.shape[-1])
-    scores, logits = block.router(x)
-    # The router gives every expert a score, which is zero unless it was chosen.
-    weights, ids = scores.topk(block.top_k, dim=-1)
-    experts = block.experts
-    routed = run_experts(
-        x,
-        experts.gate_up_proj,
-        experts.down_proj,
-        ids,
-        weights,
-        activation_of(experts),
-        transposed=True,
-        weight_on_input=True,
-    )
-    return routed + block.shared_expert(x), logits
+def _is_quantized(layer: Layer) -> bool:
+    return holds_fp8_or_fp4(layer.experts) or quantized_weights(layer.experts) is not None
 
 
-def _longcat_experts(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    routed = experts.num_routed_experts
-    # gate_up_proj also has unused entries for the identity experts.
-    return run_experts(
-        hidden_states,
-        experts.gate_up_proj[:routed],
-        experts.down_proj,
-        top_k_index,
-        top_k_weights,
-        activation_of(experts),
-        identity_ids=range(routed, experts.total_experts),
-    )
+def _quantize(
+    model: nn.Module,
+    layers: list[Layer],
+    format: str,
+    input_format: str,
+    options: dict[str, Any],
+    calibrate: Callable[[], object] | None,
+) -> None:
+    def rounded(layer: Layer, weights: tuple[Tensor, Tensor]) -> Any:
+        layout = {"transposed": layer.transposed, "interleaved": is_interleaved(layer.experts)}
+        return quantize(weights, format, **layout, **options)
+
+    check_input_format(format, input_format)
+    if (input_format in STATIC_RANGES) != (calibrate is not None):
+        raise ValueError(f"input_format {input_format} {'takes no' if calibrate else 'needs'} calibrate")
+    for layer in layers:
+        with on_behalf_of(layer.path):
+            if _is_quantized(layer):
+                raise ValueError("its weights are quantised already")
+            require_own_weights(layer.experts)
+            # Tries the options, at no cost.
+            rounded(layer, _on_meta(*plain_weights(layer.experts)))
+
+    _switch(layers)
+    inputs: dict[str, list[Any]] = {layer.path: [] for layer in layers}
+    if calibrate is not None:
+        observers = {layer.experts: Observer(layer.experts, layer.transposed) for layer in layers}
+        observe(observers, calibrate)
+        for layer in layers:
+            with on_behalf_of(layer.path):
+                inputs[layer.path] = observers[layer.experts].transforms(input_format)
+    for layer in layers:
+        with on_behalf_of(layer.path):
+            w_gate_up, w_down = rounded(layer, plain_weights(layer.experts))
+        replace_weights(layer.experts, QuantizedExperts(w_gate_up, w_down, input_format, *inputs[layer.path]))
+        if layer is layers[0]:
+            forbid_saving(model)
 
 
-def _step_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    return run_experts(
-        hidden_states,
-        experts.gate_up_proj,
-        experts.down_proj,
-        top_k_index,
-        top_k_weights,
-        activation_of(experts),
-    )
+def _on_meta(first: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+    return first.to("meta"), down.to("meta")
 
 
-# Later releases of transformers send LongCat and Step through the interface.
-_FORWARDS: dict[str, Callable[..., Any]] = {
-    "Llama4TextMoe": _llama4_block,
-    "LongcatFlashExperts": _longcat_experts,
-    "Step3p7Experts": _step_experts,
-}
+def _take_quantized(model: nn.Module, layers: list[Layer], input_format: str | None) -> set[str]:
+    """Returns the paths of the layers that it changed."""
+    layers = list(filter(_is_quantized, layers))
+    if input_format not in (None, "plain") and not layers:
+        raise ValueError(f"input_format {input_format} needs a format, or experts that are quantised already")
+    for layer in layers:
+        with on_behalf_of(layer.path):
+            require_own_weights(layer.experts)
+    changed: set[str] = set()
+    for layer in layers:
+        with on_behalf_of(layer.path):
+            held = quantized_weights(layer.experts)
+            weights = held or read_fp8_experts(layer.experts)
+            if input_format not in (None, weights.input_format):
+                if input_format in STATIC_RANGES:
+                    raise ValueError(f"input_format {input_format} needs scales, which these weights lack")
+                w_gate_up = weights.up if weights.gate is None else (weights.gate, weights.up)
+                weights = QuantizedExperts(w_gate_up, weights.down, input_format or "plain")
+        if weights is not held:
+            if not changed:
+                forbid_saving(model)
+            replace_weights(layer.experts, weights)
+            changed.add(layer.path)
+    return changed
