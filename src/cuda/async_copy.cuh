@@ -27,6 +27,17 @@ __device__ inline void copy_chunk(std::uint32_t destination, const void* source,
                : "memory");
 }
 
+__device__ inline void copy_word(std::uint32_t destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source) : "memory");
+}
+
+// Opaque, or the compiler would keep a 64-bit offset for every row and run out of registers.
+__device__ inline const void* row_address(const void* first_row, std::uint32_t row, std::uint32_t row_bytes) {
+  const void* address;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(row_bytes), "l"(first_row));
+  return address;
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPendingGroups>

@@ -19,6 +19,10 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::fp32
                                   : std::is_same_v<T, __half> ? DType::fp16
                                                               : DType::bf16;
 
+// A lane's part of a 16×16 tensor-core operand. With r = lane / 4 and k = 2·(lane % 4), its registers hold
+// the pairs at (r, k), (r + 8, k), (r, k + 8) and (r + 8, k + 8).
+using Fragment = std::uint32_t[4];
+
 // Adjacent elements that move in one instruction.
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount) Packed {

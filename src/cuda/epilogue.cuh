@@ -16,7 +16,8 @@ struct TileRows {
 
   [[nodiscard]] __device__ int slot(int index) const { return row_slots[tile.first_row + index]; }
   [[nodiscard]] __device__ int input_row(const Gemm& gemm, int index) const {
-    return gemm.gathers ? slots.token_of(slot(index)) : tile.first_row + index;
+    if (gemm.input_row == InputRow::sorted) return tile.first_row + index;
+    return gemm.input_row == InputRow::token ? slots.token_of(slot(index)) : slot(index);
   }
   [[nodiscard]] __device__ std::int64_t output_row(const Gemm& gemm, int index) const {
     return gemm.scatters ? slot(index) : tile.first_row + index;

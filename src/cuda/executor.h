@@ -1,50 +1,60 @@
 #pragma once
 
+#include <array>
+
 #include "cuda/gemm.h"
+#include "cuda/input_pass.h"
 #include "cuda/token_tiles.h"
 #include "layer/backend.h"
 
 namespace moekit::cuda {
 
-// The two GEMMs of one chunk.
+// The work of one chunk between its sort and its combine. Each pass prepares the input of its GEMM.
 struct LayerGemms {
-  Gemm first;
-  Gemm second;
-  Slots slots;
+  std::array<InputPass, 2> passes{};
+  std::array<Gemm, 2> gemms{};
+  Slots slots{};
   // Only the capacity is set if the kernel sorts for itself.
-  TokenTiles tiles;
+  TokenTiles tiles{};
 };
 
 // What all GPU back ends do alike: lay out the workspace, sort, and combine. Each adds its GEMM kernels.
 class GpuExecutor : public Executor {
  public:
-  GpuExecutor(const LayerSpec& spec, Device device) : spec_(spec), device_index_(device.index) {}
+  GpuExecutor(const LayerSpec& spec, Device device, std::int64_t chunk_tokens);
 
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t tokens) const final;
   void run(int tactic, const ExpertWeights& weights, const Batch& batch,
            const Execution& execution) const final;
 
  protected:
+  struct Tiling {
+    // The most sorted rows in one tile: a multiple of kTileRowStep.
+    int tile_rows = 0;
+    // Up to this many slots, the kernel sorts for itself.
+    int own_sort_slots = 0;
+  };
+
   [[nodiscard]] const LayerSpec& spec() const { return spec_; }
   // The mean rows of an expert that has any, if tokens choose their experts evenly.
   [[nodiscard]] double rows_per_expert(const Batch& batch) const;
 
  private:
-  // The most sorted rows in one tile: a multiple of kTileRowStep.
-  [[nodiscard]] virtual int tile_rows(int tactic) const = 0;
-  [[nodiscard]] virtual bool sorts_for_itself(int /*tactic*/, int /*slots*/) const { return false; }
-  virtual void multiply(int tactic, const LayerGemms& gemms, void* stream) const = 0;
+  [[nodiscard]] virtual Tiling tiling(int tactic, const ExpertWeights& weights) const = 0;
+  virtual void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,
+                        void* stream) const = 0;
 
   LayerSpec spec_;
   int device_index_;
 };
 
-template <typename Shapes>
-std::vector<std::string> names_of(const Shapes& shapes) {
-  std::vector<std::string> names;
-  names.reserve(shapes.size());
-  for (const auto& shape : shapes) names.emplace_back(shape.name);
-  return names;
+// Launches each pass and each GEMM on its own, the GEMMs through multiply_one(BlockGemm).
+template <typename Multiply>
+void launch_in_turn(const LayerGemms& work, void* stream, Multiply multiply_one) {
+  for (int index = 0; index < 2; ++index) {
+    run_input_pass(work.passes.at(index), work.slots, work.tiles, stream);
+    multiply_one({.gemm = work.gemms.at(index), .slots = work.slots, .tiles = work.tiles});
+  }
 }
 
 }  // namespace moekit::cuda

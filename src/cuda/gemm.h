@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cuda/layouts.h"
@@ -10,6 +11,22 @@
 #include "moekit/weights.h"
 
 namespace moekit::cuda {
+
+// A tensor of [experts, rows, columns], as kernels read it. Null if it is not given.
+struct Strided {
+  const void* data = nullptr;
+  std::int64_t expert_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+
+  static Strided of(const TensorView& tensor) {
+    return {tensor.given() ? tensor.data : nullptr, tensor.strides[0], tensor.strides[1], tensor.strides[2]};
+  }
+  [[nodiscard]] MOEKIT_HOST_DEVICE std::int64_t index(int expert, std::int64_t row = 0,
+                                                      int column = 0) const {
+    return expert * expert_stride + row * row_stride + column * column_stride;
+  }
+};
 
 // A Projection, as kernels read it. Strides count elements.
 struct Matrices {
@@ -22,6 +39,18 @@ struct Matrices {
   std::int64_t bias_stride = 0;
   DType weight_type = DType::fp32;
   DType bias_type = DType::fp32;
+  DType scale_type = DType::fp32;
+  bool packed = false;
+  Strided scales{};
+  Strided zero_points{};
+  Strided global_scales{};
+  ScaleGrid grid{};
+
+  [[nodiscard]] MOEKIT_HOST_DEVICE float global_scale(int expert) const {
+    return global_scales.data == nullptr
+               ? 1
+               : static_cast<const float*>(global_scales.data)[global_scales.index(expert)];
+  }
 
   static Matrices of(const Projection& projection) {
     const TensorView& weight = projection.weight;
@@ -34,9 +63,21 @@ struct Matrices {
             .bias_expert_stride = bias.strides[0],
             .bias_stride = bias.strides[1],
             .weight_type = weight.dtype,
-            .bias_type = bias.dtype};
+            .bias_type = bias.dtype,
+            .scale_type = projection.scales.dtype,
+            .packed = projection.packing == Packing::cuda,
+            .scales = Strided::of(projection.scales),
+            .zero_points = Strided::of(projection.zero_points),
+            .global_scales = Strided::of(projection.global_scales),
+            .grid = projection.grid};
   }
 };
+
+// Which row of a GEMM's input a sorted row reads.
+enum class InputRow : std::uint8_t { sorted, token, slot };
+
+// Quantised inputs have a scale for each this many values, or one for the row.
+inline constexpr int kInputBlock = 128;
 
 // One grouped product: each sorted row is multiplied by its expert's weights, then activated.
 //
@@ -47,6 +88,7 @@ struct Gemm {
   Matrices up{};
   Activation activation{.kind = Activation::Kind::identity};
   WeightLayout layout = WeightLayout::irregular;
+  Format format = Format::bf16;
   int experts = 1;
   int depth = 0;  // inputs
   int width = 0;  // outputs
@@ -54,8 +96,10 @@ struct Gemm {
   const void* input = nullptr;
   std::int64_t input_stride = 0;
   DType input_type = DType::fp32;
-  // A row's input is that of its slot's token, not the row of the same number.
-  bool gathers = false;
+  InputRow input_row = InputRow::sorted;
+  // Optional: [input rows, input_scales_per_row].
+  const float* input_scales = nullptr;
+  int input_scales_per_row = 0;
   // A row's sums are multiplied by its slot's routing weight.
   bool weighs = false;
   // A row is written at its slot's number, not its own.
@@ -67,6 +111,17 @@ struct Gemm {
   // Optional; of the output's type.
   const void* addend = nullptr;
   std::int64_t addend_stride = 0;
+
+  [[nodiscard]] MOEKIT_HOST_DEVICE const float* input_scale(std::int64_t row, int column) const {
+    return input_scales + row * input_scales_per_row +
+           std::min(column / kInputBlock, input_scales_per_row - 1);
+  }
+
+  // Whether each aligned 16 weight rows share their scales.
+  [[nodiscard]] MOEKIT_HOST_DEVICE bool scales_whole_blocks() const {
+    const ScaleGrid& first = matrices_of_half(0).grid;
+    return ((first.rows | first.row_offset | up.grid.rows | up.grid.row_offset) & 15) == 0;
+  }
 
   // The outputs that a tile of `weight_rows` rows yields, and how many such tiles cover the width.
   [[nodiscard]] MOEKIT_HOST_DEVICE int outputs_per_tile(int weight_rows) const {

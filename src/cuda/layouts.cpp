@@ -22,9 +22,47 @@ bool runs_along(const TensorView& weight, int dim, int step) {
          has_aligned_stride(weight, 3 - dim);
 }
 
-WeightLayout layout_of(const TensorView& weight) {
+WeightLayout layout_of(const Projection& projection) {
+  const TensorView& weight = projection.weight;
+  if (projection.packing == Packing::cuda) {
+    return is_aligned(weight.data) && has_aligned_stride(weight, 0) ? WeightLayout::records
+                                                                    : WeightLayout::irregular;
+  }
+  // Plain 4-bit weights are bytes too.
+  if (weight.dtype == DType::uint8) return WeightLayout::irregular;
   if (runs_along(weight, 2, 1)) return WeightLayout::rows;
-  return runs_along(weight, 1, 1) ? WeightLayout::columns : WeightLayout::irregular;
+  return size_of(weight.dtype) == 2 && runs_along(weight, 1, 1) ? WeightLayout::columns
+                                                                : WeightLayout::irregular;
+}
+
+// Kernels walk the scales of gate and up in step, 32 inputs at a time, with 32-bit offsets.
+Refusal scale_refusal(const Projection& projection, const Projection& partner) {
+  const TensorView& scales = projection.scales;
+  const ScaleGrid& grid = projection.grid;
+  if (!scales.given()) return std::nullopt;
+  if (grid.columns % 32 != 0 || grid.column_offset % 32 != 0) {
+    return "blocks of scales must start at multiples of 32 inputs";
+  }
+  if (grid.columns != partner.grid.columns || grid.column_offset != partner.grid.column_offset ||
+      scales.dtype != partner.scales.dtype || projection.zero_points.given() != partner.zero_points.given()) {
+    return "gate and up must have the same kind of scales";
+  }
+  if (scales.shape[1] * scales.strides[1] + scales.shape[2] * scales.strides[2] > INT32_MAX) {
+    return "an expert's scales must lie within 2^31 elements";
+  }
+  for (int dim = 0; dim < projection.zero_points.rank; ++dim) {
+    if (scales.shape.at(dim) > 1 && projection.zero_points.strides.at(dim) != scales.strides.at(dim)) {
+      return "zero points must have the strides of their scales";
+    }
+  }
+  return std::nullopt;
+}
+
+Refusal layout_refusal(Format format) {
+  if (is_four_bit(format)) return "4-bit weights must be packed for CUDA, and aligned to 16 bytes";
+  if (is_quantized(format)) return "8-bit weights must have contiguous rows, aligned to 16 bytes";
+  return "each weight must be contiguous along one dimension, gate and up along the same, and aligned to 16 "
+         "bytes";
 }
 
 }  // namespace
@@ -35,10 +73,11 @@ bool has_aligned_rows(const TensorView& matrix) {
          (matrix.shape[0] <= 1 || matrix.strides[0] * size % kVectorBytes == 0);
 }
 
-WeightLayout layout_of(const TensorView& gate, const TensorView& up) {
-  if (!gate.given()) return layout_of(up);
-  if (runs_along(gate, 1, 2) && up.strides == gate.strides &&
-      up.data == static_cast<const std::byte*>(gate.data) + size_of(gate.dtype)) {
+WeightLayout layout_of(const Projection& gate, const Projection& up) {
+  if (!gate.weight.given()) return layout_of(up);
+  if (size_of(up.weight.dtype) == 2 && runs_along(gate.weight, 1, 2) &&
+      up.weight.strides == gate.weight.strides &&
+      up.weight.data == static_cast<const std::byte*>(gate.weight.data) + 2) {
     return WeightLayout::paired_columns;
   }
   return layout_of(gate) == layout_of(up) ? layout_of(up) : WeightLayout::irregular;
@@ -46,24 +85,27 @@ WeightLayout layout_of(const TensorView& gate, const TensorView& up) {
 
 std::optional<std::string> tensor_core_refusal(const LayerSpec& spec) {
   if (spec.io_type() == DType::fp32) return "tensor cores would round fp32 inputs";
-  if (spec->hidden % 8 != 0 || spec->inter % 8 != 0) {
-    return fmt::format("hidden and inter must be multiples of 8, got {} and {}", spec->hidden, spec->inter);
+  const int multiple = is_quantized(spec->format) && !is_four_bit(spec->format) ? 16 : 8;
+  if (spec->hidden % multiple != 0 || spec->inter % multiple != 0) {
+    return fmt::format("hidden and inter must be multiples of {}, got {} and {}", multiple, spec->hidden,
+                       spec->inter);
   }
   return std::nullopt;
 }
 
-Refusal tensor_core_refusal(const ExpertWeights& weights, const Batch& batch) {
+Refusal tensor_core_refusal(const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch) {
   if (!has_aligned_rows(batch.x)) return "the rows of x must be aligned to 16 bytes";
   if (batch.tokens() > 1 && batch.x.strides[0] * size_of(batch.x.dtype) > UINT32_MAX) {
     return "the rows of x must lie less than 4 GiB apart";
   }
-  if (layout_of(weights.gate.weight, weights.up.weight) == WeightLayout::irregular) {
-    return "the gate and up weights must both be contiguous along one dimension, and aligned to 16 bytes";
+  if (layout_of(weights.gate, weights.up) == WeightLayout::irregular ||
+      layout_of(weights.down) == WeightLayout::irregular) {
+    return layout_refusal(spec->format);
   }
-  if (layout_of(weights.down.weight) == WeightLayout::irregular) {
-    return "the down weight must be contiguous along one dimension, and aligned to 16 bytes";
-  }
-  return std::nullopt;
+  if (!is_quantized(spec->format)) return std::nullopt;
+  if (const Refusal reason = scale_refusal(weights.gate, weights.up)) return reason;
+  if (const Refusal reason = scale_refusal(weights.up, weights.up)) return reason;
+  return scale_refusal(weights.down, weights.down);
 }
 
 }  // namespace moekit::cuda

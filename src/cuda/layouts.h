@@ -18,6 +18,8 @@ enum class WeightLayout : std::uint8_t {
   columns,
   // As `columns`, with the gate's and the up projection's outputs alternating.
   paired_columns,
+  // 4-bit weights in Packing::cuda.
+  records,
   irregular,
 };
 
@@ -25,9 +27,9 @@ enum class WeightLayout : std::uint8_t {
 bool has_aligned_rows(const TensorView& matrix);
 
 // The layout that the weights of one GEMM share. `gate` need not be given.
-WeightLayout layout_of(const TensorView& gate, const TensorView& up);
+WeightLayout layout_of(const Projection& gate, const Projection& up);
 
 std::optional<std::string> tensor_core_refusal(const LayerSpec& spec);
-Refusal tensor_core_refusal(const ExpertWeights& weights, const Batch& batch);
+Refusal tensor_core_refusal(const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch);
 
 }  // namespace moekit::cuda

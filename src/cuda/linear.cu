@@ -70,7 +70,7 @@ void linear(int device_index, const LinearTensors& tensors, const Execution& exe
   const DeviceGuard guard(device_index);
   const Projection projection{as_one_expert(tensors.weight), as_one_expert(tensors.bias)};
   const BlockGemm work{.gemm = {.up = Matrices::of(projection),
-                                .layout = layout_of({}, projection.weight),
+                                .layout = layout_of({}, projection),
                                 .depth = static_cast<int>(tensors.x.shape[1]),
                                 .width = static_cast<int>(tensors.y.shape[1]),
                                 .input = tensors.x.data,
@@ -90,7 +90,7 @@ void linear(int device_index, const LinearTensors& tensors, const Execution& exe
   if (dot_blocks <= kMostDotBlocks * (fits_tensor_cores ? 1 : 8) || gemm.width == 1) {
     launch_chained(dot_kernel, {dot_blocks, kThreads}, work, execution.stream);
   } else if (fits_tensor_cores) {
-    sm80::multiply(sm80::tactic_for(work.dense_rows), work, execution.stream);
+    sm80::multiply_dense(sm80::tactic_for(gemm.format, work.dense_rows), work, execution.stream);
   } else {
     simt::multiply(work, execution.stream);
   }

@@ -19,11 +19,12 @@ class SimtExecutor final : public GpuExecutor {
   }
 
  private:
-  [[nodiscard]] int tile_rows(int /*tactic*/) const override { return simt::kTileRows; }
-  void multiply(int /*tactic*/, const LayerGemms& gemms, void* stream) const override {
-    for (const Gemm* gemm : {&gemms.first, &gemms.second}) {
-      simt::multiply({.gemm = *gemm, .slots = gemms.slots, .tiles = gemms.tiles}, stream);
-    }
+  [[nodiscard]] Tiling tiling(int /*tactic*/, const ExpertWeights& /*weights*/) const override {
+    return {.tile_rows = simt::kTileRows};
+  }
+  void multiply(int /*tactic*/, const ExpertWeights& /*weights*/, const LayerGemms& work,
+                void* stream) const override {
+    launch_in_turn(work, stream, [&](const BlockGemm& gemm) { simt::multiply(gemm, stream); });
   }
 };
 
@@ -36,8 +37,8 @@ class SimtBackend final : public Backend {
     return std::nullopt;
   }
   [[nodiscard]] std::unique_ptr<Executor> prepare(const LayerSpec& spec, Device device,
-                                                  std::int64_t /*chunk_tokens*/) const override {
-    return std::make_unique<SimtExecutor>(spec, device);
+                                                  std::int64_t chunk_tokens) const override {
+    return std::make_unique<SimtExecutor>(spec, device, chunk_tokens);
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "cuda/epilogue.cuh"
 #include "cuda/launch.h"
+#include "cuda/simt/weight_at.cuh"
 
 namespace moekit::cuda::simt {
 namespace {
@@ -18,18 +19,17 @@ using Sheet = float[kDepth][kStride];
 using Side = Packed<float, kSide>;
 
 // Neighbouring threads walk the dimension whose elements are closer together.
+template <bool kQuantized>
 __device__ void load_weights(Sheet& sheet, const Gemm& gemm, const Matrices& matrices, int expert,
                              int first_output, int first_input) {
   const bool along_inputs = matrices.input_stride <= matrices.output_stride;
-#pragma unroll 4
+#pragma unroll(kQuantized ? 1 : 4)
   for (int i = threadIdx.x; i < kDepth * kHalfRows; i += kThreads) {
     const int k = along_inputs ? i % kDepth : i / kHalfRows;
     const int row = along_inputs ? i / kDepth : i % kHalfRows;
-    const std::int64_t index = expert * matrices.expert_stride +
-                               (first_output + row) * matrices.output_stride +
-                               (first_input + k) * matrices.input_stride;
     const bool present = first_output + row < gemm.width && first_input + k < gemm.depth;
-    sheet[k][row] = present ? load_float(matrices.weight, matrices.weight_type, index) : 0;
+    sheet[k][row] =
+        present ? weight_at<kQuantized>(gemm, matrices, expert, first_output + row, first_input + k) : 0;
   }
 }
 
@@ -43,9 +43,12 @@ __device__ void load_tokens(Sheet& sheet, const Gemm& gemm, const int* input_row
     sheet[k][row] = present ? load_float(gemm.input, gemm.input_type,
                                          input_rows[row] * gemm.input_stride + first_input + k)
                             : 0;
+    if (present && gemm.input_scales != nullptr)
+      sheet[k][row] *= *gemm.input_scale(input_rows[row], first_input);
   }
 }
 
+template <bool kQuantized>
 __global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ BlockGemm work) {
   __shared__ alignas(Side) Sheet weights[2];
   __shared__ alignas(Side) Sheet tokens;
@@ -64,10 +67,10 @@ __global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ 
   float sums[kSide][2][kSide] = {};
   for (int first_input = 0; first_input < gemm.depth; first_input += kDepth) {
     __syncthreads();
-    load_weights(weights[0], gemm, gated ? gemm.gate : gemm.up, tile.tokens.expert, first_output,
-                 first_input);
-    load_weights(weights[1], gemm, gemm.up, tile.tokens.expert, first_output + (gated ? 0 : kHalfRows),
-                 first_input);
+    load_weights<kQuantized>(weights[0], gemm, gated ? gemm.gate : gemm.up, tile.tokens.expert, first_output,
+                             first_input);
+    load_weights<kQuantized>(weights[1], gemm, gemm.up, tile.tokens.expert,
+                             first_output + (gated ? 0 : kHalfRows), first_input);
     load_tokens(tokens, gemm, input_rows, tile.tokens.rows, first_input);
     __syncthreads();
     if (own_token >= tile.tokens.rows) continue;
@@ -110,7 +113,8 @@ __global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ 
 }  // namespace
 
 void multiply(const BlockGemm& work, void* stream) {
-  launch_chained(gemm_kernel, {block_count(work, 2 * kHalfRows, kTileRows), kThreads}, work, stream);
+  launch_chained(is_quantized(work.gemm.format) ? gemm_kernel<true> : gemm_kernel<false>,
+                 {block_count(work, 2 * kHalfRows, kTileRows), kThreads}, work, stream);
 }
 
 }  // namespace moekit::cuda::simt

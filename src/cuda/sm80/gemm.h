@@ -13,26 +13,27 @@ struct Shape {
   int tokens;
   // Of the block's four warps, how many lie side by side along the tokens.
   int token_warps;
-  // Lines of 64 inputs in one stage of the pipeline.
+  // Lines of 128 bytes of each 16-bit weight row in one stage of the pipeline.
   int slabs;
-  int stages;
 };
 
 enum Tactic : int { kNarrow, kMedium, kWide };
 
+// Quantised weights have no wide kernel: each warp needs a second set of sums, and rows of its own to expand.
 inline constexpr std::array kShapes = {
-    Shape{.name = "narrow", .weight_rows = 64, .tokens = 16, .token_warps = 1, .slabs = 2, .stages = 4},
-    Shape{.name = "medium", .weight_rows = 128, .tokens = 64, .token_warps = 1, .slabs = 1, .stages = 4},
-    Shape{.name = "wide", .weight_rows = 128, .tokens = 128, .token_warps = 2, .slabs = 1, .stages = 3},
+    Shape{.name = "narrow", .weight_rows = 64, .tokens = 16, .token_warps = 1, .slabs = 2},
+    Shape{.name = "medium", .weight_rows = 128, .tokens = 64, .token_warps = 1, .slabs = 1},
+    Shape{.name = "wide", .weight_rows = 128, .tokens = 128, .token_warps = 2, .slabs = 1},
 };
 
 // The tactic for experts of about this many rows.
-inline Tactic tactic_for(double rows) {
+inline Tactic tactic_for(Format format, double rows) {
   if (rows <= 8) return kNarrow;
-  return rows <= 48 ? kMedium : kWide;
+  return rows <= 48 || is_quantized(format) ? kMedium : kWide;
 }
 
-// For 16-bit inputs and weights of one type, in any layout but `irregular`. The width is a multiple of 4.
-void multiply(int tactic, const BlockGemm& work, void* stream);
+// Both take 16-bit inputs, any layout but `irregular`, and a width that is a multiple of 4.
+void multiply_dense(int tactic, const BlockGemm& work, void* stream);
+void multiply_quantized(int tactic, const BlockGemm& work, void* stream);
 
 }  // namespace moekit::cuda::sm80

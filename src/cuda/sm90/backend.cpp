@@ -1,7 +1,5 @@
 #include <fmt/core.h>
 
-#include <utility>
-
 #include "cuda/api.h"
 #include "cuda/backends.h"
 #include "cuda/counters.h"
@@ -15,78 +13,134 @@ namespace moekit::cuda {
 namespace sm90 {
 namespace {
 
-template <std::size_t... kTactics>
-constexpr auto launchers(std::index_sequence<kTactics...> /*tactics*/) {
-  return std::array{&launch<kTactics>...};
+bool is_transposed(WeightLayout layout) {
+  return layout == WeightLayout::columns || layout == WeightLayout::paired_columns;
 }
-constexpr std::array kLaunchers = launchers(std::make_index_sequence<kShapes.size()>());
-
-bool is_transposed(const Gemm& gemm) { return gemm.layout != WeightLayout::rows; }
 
 bool has_transposed(const ExpertWeights& weights) {
-  return layout_of(weights.gate.weight, weights.up.weight) != WeightLayout::rows ||
-         layout_of({}, weights.down.weight) != WeightLayout::rows;
+  return is_transposed(layout_of(weights.gate, weights.up)) || is_transposed(layout_of({}, weights.down));
+}
+
+// Whether one scale serves each whole row, or each 16 rows by 128 inputs.
+bool suits_fp8_cores(const Projection& projection, int depth) {
+  const ScaleGrid& grid = projection.grid;
+  if (!projection.weight.given() || grid.column_offset % grid.columns + depth <= grid.columns) return true;
+  return grid.rows % 16 == 0 && grid.row_offset % 16 == 0 && grid.columns % kInputBlock == 0 &&
+         grid.column_offset % kInputBlock == 0;
+}
+
+Family family_of(const LayerSpec& spec, const ExpertWeights& weights) {
+  const Format format = spec->format;
+  const InputFormat input = spec->input_format;
+  if (!is_quantized(format)) return Family::dense;
+  if (format == Format::nvfp4) return Family::expanded;
+  if (format == Format::mxfp4) {
+    const bool input_blocks = input == InputFormat::fp8_block || input == InputFormat::fp8_block_e8m0;
+    return spec.io_type() == DType::bf16 && !input_blocks ? Family::expanded : Family::expanded_groups;
+  }
+  const bool both_fp8 =
+      storage_type(format) == DType::fp8_e4m3 && format != Format::mxfp8 && input != InputFormat::plain;
+  return both_fp8 && suits_fp8_cores(weights.gate, spec->hidden) &&
+                 suits_fp8_cores(weights.up, spec->hidden) && suits_fp8_cores(weights.down, spec->inter)
+             ? Family::fp8
+             : Family::expanded_groups;
+}
+
+// For the first GEMM that the launch runs.
+void launch_family(const Launch& launch, Family family, const Gemm& gemm) {
+  const DType type = gemm.output_type;
+  if (family == Family::fp8) return launch_fp8(launch, type);
+  switch (gemm.format) {
+    case Format::bf16:
+      return launch_bf16(launch, is_transposed(gemm.layout));
+    case Format::fp16:
+      return launch_fp16(launch, is_transposed(gemm.layout));
+    case Format::mxfp4:
+      return launch_mxfp4(launch, type, family);
+    case Format::nvfp4:
+      return launch_nvfp4(launch, type);
+    case Format::int4:
+      return launch_int4(launch, type);
+    case Format::int8:
+      return launch_int8(launch, type);
+    default:
+      return launch_e4m3(launch, type);
+  }
 }
 
 class Sm90Executor final : public GpuExecutor {
  public:
   Sm90Executor(const LayerSpec& spec, Device device, std::int64_t chunk_tokens)
-      : GpuExecutor(spec, device),
+      : GpuExecutor(spec, device, chunk_tokens),
         multiprocessors_(device_info(device.index).multiprocessors),
-        counters_(device.index, kProgressOffset + most_token_tiles(spec->experts, chunk_tokens * spec->top_k,
-                                                                   kTileRowStep)) {}
+        counters_(
+            device.index,
+            2 * kLineCounters + most_token_tiles(spec->experts, chunk_tokens * spec->top_k, kTileRowStep)) {}
 
   [[nodiscard]] Refusal refusal(int tactic, const ExpertWeights& weights, const Batch& batch) const override {
-    if (const Refusal reason = tensor_core_refusal(weights, batch)) return reason;
-    if (kShapes.at(tactic).half_rows() < 64 && has_transposed(weights)) {
+    if (const Refusal reason = tensor_core_refusal(spec(), weights, batch)) return reason;
+    const Shape shape = shape_of(family_of(spec(), weights), tactic);
+    if (!shape.exists()) return "it has no kernel for these formats";
+    if (shape.half_rows() < 64 && has_transposed(weights))
       return "its tiles are narrower than a line of transposed weights";
-    }
     return std::nullopt;
   }
 
   [[nodiscard]] int preferred_tactic(const ExpertWeights& weights, const Batch& batch) const override {
+    const Family family = family_of(spec(), weights);
     const double rows = rows_per_expert(batch);
-    if (rows <= 8 && !has_transposed(weights)) return kStreamNarrow;
+    const bool expands = family == Family::expanded || family == Family::expanded_groups;
+    if (expands ? batch.tokens() <= 2 : rows <= 8 && !has_transposed(weights)) return kStreamNarrow;
     if (rows <= 20) return kStream;
-    return rows <= 170 ? kPingPong : kWide;
+    if (expands) return family == Family::expanded ? kWide : kMedium;
+    return rows <= (family == Family::dense ? 170 : 64) ? kMedium : kWide;
+  }
+
+  [[nodiscard]] DType product_type(int /*tactic*/, const ExpertWeights& weights) const override {
+    return family_of(spec(), weights) == Family::fp8 ? DType::fp8_e4m3 : spec().io_type();
   }
 
  private:
-  // Keeps the ticket counter on a cache line of its own.
-  static constexpr int kProgressOffset = 32;
+  // The two counters that every block uses have a cache line each.
+  static constexpr std::ptrdiff_t kLineCounters = 32;
 
-  [[nodiscard]] int tile_rows(int tactic) const override { return kShapes.at(tactic).tokens; }
-  [[nodiscard]] bool sorts_for_itself(int tactic, int slots) const override {
-    return slots <= kShapes.at(tactic).own_sort_slots;
+  [[nodiscard]] Tiling tiling(int tactic, const ExpertWeights& weights) const override {
+    const Shape shape = shape_of(family_of(spec(), weights), tactic);
+    return {shape.tokens, shape.own_sort_slots()};
   }
 
-  void multiply(int tactic, const LayerGemms& gemms, void* stream) const override {
-    const Shape& shape = kShapes.at(tactic);
-    KernelArguments arguments{.gemms = {gemms.first, gemms.second},
-                              .slots = gemms.slots,
-                              .tiles = gemms.tiles,
+  void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,
+                void* stream) const override {
+    const Family family = family_of(spec(), weights);
+    const Shape shape = shape_of(family, tactic);
+    KernelArguments arguments{.gemms = work.gemms,
+                              .passes = work.passes,
+                              .slots = work.slots,
+                              .tiles = work.tiles,
                               .band = shape.band,
-                              .next_ticket = counters_.data()};
-    for (int index = 0; index < 2; ++index) {
-      const Gemm& gemm = arguments.gemms.at(index);
+                              .next_ticket = counters_.data(),
+                              .input_progress = counters_.data() + kLineCounters};
+    for (int index = 0; index < 2 && !is_four_bit(spec()->format); ++index) {
+      const Gemm& gemm = work.gemms.at(index);
       auto& maps = arguments.maps.at(index);
       maps[0] = weight_map(gemm, 0, shape.half_rows());
       maps[1] = gemm.loads_two_matrices() ? weight_map(gemm, 1, shape.half_rows()) : maps[0];
     }
-    const auto run_gemms = [&](int first_tiles, int second_tiles, bool transposed) {
+    const auto launch = [&](int first_tiles, int second_tiles, const Gemm& gemm) {
       arguments.weight_tiles = {first_tiles, second_tiles};
-      const std::int64_t pieces = std::int64_t{gemms.tiles.capacity} * (first_tiles + second_tiles);
-      kLaunchers.at(tactic)({spec().io_type(), transposed}, arguments,
-                            static_cast<int>(std::min<std::int64_t>(pieces, multiprocessors_)), stream);
+      const std::int64_t pieces =
+          std::int64_t{work.tiles.capacity} * (first_tiles + second_tiles) + work.passes[0].pieces;
+      launch_family(
+          {arguments, tactic, static_cast<int>(std::min<std::int64_t>(pieces, multiprocessors_)), stream},
+          family, gemm);
     };
-    const int first_tiles = gemms.first.weight_tiles(shape.weight_rows());
-    const int second_tiles = gemms.second.weight_tiles(shape.weight_rows());
-    if (is_transposed(gemms.first) == is_transposed(gemms.second)) {
-      arguments.progress = counters_.data() + kProgressOffset;
-      run_gemms(first_tiles, second_tiles, is_transposed(gemms.first));
+    const auto& [first, second] = work.gemms;
+    if (is_transposed(first.layout) == is_transposed(second.layout)) {
+      arguments.progress = counters_.data() + 2 * kLineCounters;
+      launch(first.weight_tiles(shape.weight_rows()), second.weight_tiles(shape.weight_rows()), first);
     } else {
-      run_gemms(first_tiles, 0, is_transposed(gemms.first));
-      run_gemms(0, second_tiles, is_transposed(gemms.second));
+      launch(first.weight_tiles(shape.weight_rows()), 0, first);
+      launch(0, second.weight_tiles(shape.weight_rows()), second);
     }
   }
 
@@ -97,13 +151,17 @@ class Sm90Executor final : public GpuExecutor {
 class Sm90Backend final : public Backend {
  public:
   [[nodiscard]] std::string_view name() const override { return "sm90"; }
-  [[nodiscard]] std::vector<std::string> tactics() const override { return names_of(kShapes); }
+  [[nodiscard]] std::vector<std::string> tactics() const override {
+    return {kTacticNames.begin(), kTacticNames.end()};
+  }
   [[nodiscard]] std::optional<std::string> refusal(int /*tactic*/, const LayerSpec& spec,
                                                    Device device) const override {
     const DeviceInfo& info = device_info(device.index);
     if (info.capability != 90) return fmt::format("it needs a Hopper GPU, not {}", info.name);
     const DeviceGuard guard(device.index);
     if (!runs_sm90_code()) return "the driver is set to load PTX only, and these kernels have none";
+    if (spec->transforms_inputs && !is_quantized(spec->format))
+      return "it transforms inputs for quantised weights only";
     return tensor_core_refusal(spec);
   }
   [[nodiscard]] std::unique_ptr<Executor> prepare(const LayerSpec& spec, Device device,

@@ -1,109 +1,92 @@
 #pragma once
 
-// The Hopper kernel: one persistent block on each multiprocessor runs both GEMMs of a layer.
+// The Hopper kernel: one persistent block on each multiprocessor runs both GEMMs of a layer, and any passes
+// that quantise their inputs.
 //
 // Weights lie on wgmma's M side and tokens on its N side, whose width is chosen for each tile, so an expert
-// costs what its tokens need. One warpgroup loads (producers.cuh) into a ring of stages that runs on from
-// one piece of work to the next; the others multiply, and store (stores.cuh).
+// costs what its tokens need. One warpgroup loads into a ring of stages that runs on from one piece of work
+// to the next. Two others multiply (*_math.cuh) and store (stores.cuh).
 
+#include "cuda/input_pass.cuh"
 #include "cuda/launch.h"
-#include "cuda/sm90/producers.cuh"
 #include "cuda/sm90/stores.cuh"
+#include "cuda/sm90/token_loader.cuh"
+#include "cuda/sm90/weight_loader.cuh"
 
 namespace moekit::cuda::sm90 {
 
-// Sums a whole row of stages, at the narrowest width that holds the tile's tokens.
-template <typename T, typename Tile, bool kTransposed, int kWidth = 8>
-__device__ void multiply_stages(SharedState<Tile>& shared, RingCursor<Tile::kStages>& stage, int steps,
-                                int tokens, int consumer, Sums<Tile>& sums) {
+// Multiplies at the narrowest width that holds the tile's tokens.
+template <typename Tile, int kWidth = 8>
+__device__ __forceinline__ void multiply_piece(const Piece<Tile>& piece, Sums<Tile>& sums) {
   if constexpr (kWidth < Tile::kTokens) {
-    if (tokens > kWidth) {
-      constexpr int kWider = kWidth == 8 ? 16 : kWidth + 16;
-      return multiply_stages<T, Tile, kTransposed, kWider>(shared, stage, steps, tokens, consumer, sums);
-    }
+    if (piece.rows.tile.rows > kWidth)
+      return multiply_piece < Tile, kWidth == 8 ? 16 : kWidth + 16 > (piece, sums);
   }
-  // One instruction covers 16 inputs: 32 bytes of each line or, of transposed weights, 16 lines.
-  constexpr int kInputBytes = 32;
-  constexpr int kWeightStep = kTransposed ? 16 * kLineBytes : kInputBytes;
-  const int own_weights = Tile::kTakeTurns ? 0 : consumer * Tile::kConsumerRows * kLineBytes;
   // With sums shared among the widths, ptxas would copy them inside the loop and serialise the products.
-  float own_sums[Tile::kBlocks][kWidth / 2];
-  int previous = 0;
-  __builtin_assume(steps > 0);
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, stage.advance()) {
-    const TileDescriptor weights(shared.slab_address(stage.slot, 0) + own_weights);
-    const TileDescriptor inputs(shared.slab_address(stage.slot, 0) + Tile::kWeightBytes);
-    shared.stage_full[stage.slot].wait(stage.parity);
-    begin_products();
-#pragma unroll
-    for (int part = 0; part < 4 * Tile::kSlabs; ++part) {
-      const int slab = part / 4 * Tile::kSlabBytes;
-#pragma unroll
-      for (int block = 0; block < Tile::kBlocks; ++block) {
-        start_product<T, kTransposed>(
-            own_sums[block], weights.at(slab + block * kBlockRows * kLineBytes + part % 4 * kWeightStep),
-            inputs.at(slab + part % 4 * kInputBytes), part > 0 || step > 0);
-      }
-    }
-    commit_products();
-    // The stage before this one has now been read.
-    wait_for_products<1>();
-    if (step > 0) shared.stage_empty[previous].arrive_once_per_warp();
-    previous = stage.slot;
-  }
-  if constexpr (Tile::kSharers < Tile::kConsumers) {
-    shared.turn[(consumer + 1) % Tile::kConsumers].arrive_once_per_warp();
-  }
-  wait_for_products<0>();
-  shared.stage_empty[previous].arrive_once_per_warp();
+  // And it keeps a register that may be read unset reserved throughout the kernel, so all start as zeros.
+  Sums<Tile, kWidth> own_sums = {};
+  Tile::template multiply<kWidth>(piece, own_sums);
 #pragma unroll
   for (int block = 0; block < Tile::kBlocks; ++block) {
-    pin(own_sums[block]);
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) sums[block][i] = own_sums[block][i];
+    for (int i = 0; i < Tile::kTokens / 2; ++i) sums[block][i] = i < kWidth / 2 ? own_sums[block][i] : 0;
   }
 }
 
-template <typename T, typename Tile, bool kTransposed>
+__device__ __forceinline__ void run_pass(const KernelArguments& arguments, const Work& work) {
+  constexpr int kWarps = kConsumers * kWarpgroupThreads / kWarpSize;
+  const InputPass& pass = arguments.passes[work.gemm];
+  if (work.gemm == 1) wait_for_count(arguments.progress + work.token_tile, arguments.weight_tiles[0]);
+  InputPassWarp(pass, arguments.slots, work.tokens)
+      .run(work.part * kWarps + (threadIdx.x - kWarpgroupThreads) / kWarpSize, pass.pieces * kWarps);
+  __syncwarp();
+}
+
+template <typename Tile>
 __device__ void consume(const KernelArguments& arguments, const TokenTiles& tiles, SharedState<Tile>& shared,
                         int consumer) {
-  constexpr bool kAlternates = Tile::kSharers < Tile::kConsumers;
+  using T = typename Tile::Type;
   RingCursor<Tile::kStages> stage;
-  int turn_parity = consumer == 0 ? 1 : 0;
+  RingCursor<kConsumers> turn;
   shared.for_each_work([&](const Work& work, const RingCursor<kQueueLength>& place) {
-    const int steps = Tile::stages_of(arguments.gemms[work.gemm]);
-    if (kAlternates && place.slot % Tile::kConsumers != consumer) {
-      stage.skip(steps);
+    const Gemm& gemm = arguments.gemms[work.gemm];
+    if (Tile::kQuantized && work.is_pass) {
+      if constexpr (Tile::kQuantized) run_pass(arguments, work);
+    } else if (Tile::kTakeTurns && turn.slot != consumer) {
+      stage.skip(Tile::stages_of(gemm));
+      turn.advance();
     } else {
       // A barrier's parity cannot tell laps apart, so the other consumer must be through its stages first.
-      if constexpr (kAlternates) shared.turn[consumer].wait(turn_parity);
-      turn_parity ^= 1;
+      if constexpr (Tile::kTakeTurns) shared.turn[consumer].wait(turn.parity ^ consumer ^ 1);
+      turn.advance();
+      const Piece<Tile> piece{shared,
+                              stage,
+                              gemm,
+                              {arguments.slots, tiles.slots, work.tokens},
+                              work.part * Tile::kSharers + consumer % Tile::kSharers,
+                              consumer};
       Sums<Tile> sums;
-      multiply_stages<T, Tile, kTransposed>(shared, stage, steps, work.tokens.rows, consumer, sums);
-      const ConsumerTile tile{.rows = {arguments.slots, tiles.slots, work.tokens},
-                              .weight_tile = work.weight_tile * Tile::kSharers + consumer % Tile::kSharers,
-                              .consumer = consumer,
-                              .staging = shared.staging[consumer]};
+      multiply_piece(piece, sums);
+      Tile::finish(piece, sums);
       if (work.gemm == 0) {
-        store_activated<T, Tile>(arguments.gemms[0], tile, sums);
+        store_activated<T>(arguments.gemms[0], piece, sums);
       } else {
-        store_rounded<T, Tile>(arguments.gemms[1], tile, sums);
+        store_rounded<T>(arguments.gemms[1], piece, sums);
       }
     }
     shared.stored[place.slot].arrive_once_per_warp();
   });
 }
 
-template <typename T, typename Tile, bool kTransposed>
-__global__ void __launch_bounds__(Tile::kThreads, 1)
+template <typename Tile>
+__global__ void __launch_bounds__(kThreads, 1)
     layer_kernel(const __grid_constant__ KernelArguments arguments) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   auto& shared = *reinterpret_cast<SharedState<Tile>*>(shared_bytes);
 
   // Prepare while the previous kernel ends.
   shared.init_barriers();
-  if (threadIdx.x < 4) prefetch_map(arguments.maps[threadIdx.x / 2][threadIdx.x % 2]);
+  if (Tile::kBits > 4 && threadIdx.x < 4) prefetch_map(arguments.maps[threadIdx.x / 2][threadIdx.x % 2]);
   __syncthreads();
   wait_for_previous_kernel();
   TokenTiles tiles = arguments.tiles;
@@ -112,12 +95,12 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   }
 
   // Split into roles. The shuffle tells the compiler that a warp agrees on its role.
-  constexpr bool kNeedsRegisters = Tile::kConsumers > 1 && Tile::kBlocks * Tile::kTokens > 128;
+  constexpr bool kNeedsRegisters = Tile::kTokens >= 64;
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < 4) {
     if constexpr (kNeedsRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     if (threadIdx.x == 0) {
-      load_weights<Tile, kTransposed>(arguments, tiles, shared);
+      load_weights(arguments, tiles, shared);
     } else if (threadIdx.x == kWarpSize) {
       report_progress(arguments, shared);
     } else if (warp >= 2) {
@@ -125,22 +108,21 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     }
   } else {
     if constexpr (kNeedsRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    consume<T, Tile, kTransposed>(arguments, tiles, shared, warp / 4 - 1);
+    consume(arguments, tiles, shared, warp / 4 - 1);
   }
 }
 
-template <typename T, typename Tile>
-auto kernel_for(bool transposed) {
-  return transposed ? layer_kernel<T, Tile, true> : layer_kernel<T, Tile, false>;
-}
-
-template <int kTactic>
-void launch(const KernelVariant& variant, const KernelArguments& arguments, int blocks, void* stream) {
-  using Sizes = Tile<kTactic>;
-  static_assert(sizeof(SharedState<Sizes>) <= 227 * 1024, "Hopper allows a block no more");
-  const auto kernel = variant.type == DType::bf16 ? kernel_for<__nv_bfloat16, Sizes>(variant.transposed)
-                                                  : kernel_for<__half, Sizes>(variant.transposed);
-  launch_chained(kernel, {blocks, Sizes::kThreads, sizeof(SharedState<Sizes>)}, arguments, stream);
+template <typename Math, int kTactic = 0>
+void launch_tactic(const Launch& launch) {
+  if constexpr (kTactic + 1 < kTacticNames.size()) {
+    if (launch.tactic != kTactic) return launch_tactic<Math, kTactic + 1>(launch);
+  }
+  if constexpr (shape_of(Math::kFamily, kTactic).exists()) {
+    using Sizes = Tile<Math, kTactic>;
+    static_assert(sizeof(SharedState<Sizes>) <= kSharedLimit);
+    launch_chained(layer_kernel<Sizes>, {launch.blocks, kThreads, sizeof(SharedState<Sizes>)},
+                   launch.arguments, launch.stream);
+  }
 }
 
 }  // namespace moekit::cuda::sm90

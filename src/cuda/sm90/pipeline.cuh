@@ -5,57 +5,75 @@
 #include "cuda/sm90/barriers.cuh"
 #include "cuda/sm90/block_sort.cuh"
 #include "cuda/sm90/wgmma.cuh"
+#include "cuda/sums.cuh"
 
 // What the warps of one block share.
 namespace moekit::cuda::sm90 {
 
-// A tactic's Shape, as constants that device code can read.
-template <int kTactic>
-struct Tile {
-  static constexpr int kBlocks = kShapes[kTactic].blocks;
-  static constexpr int kConsumers = kShapes[kTactic].consumers;
-  static constexpr bool kTakeTurns = kShapes[kTactic].take_turns;
-  static constexpr int kTokens = kShapes[kTactic].tokens;
-  static constexpr int kSlabs = kShapes[kTactic].slabs;
-  static constexpr int kStages = kShapes[kTactic].stages;
-  static constexpr int kOwnSortSlots = kShapes[kTactic].own_sort_slots;
+inline constexpr int kConsumers = 2;
+inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+inline constexpr int kTokenLoaders = 2 * kWarpSize;
+inline constexpr int kQueueLength = 8;
+inline constexpr int kSharedLimit = 227 * 1024;
 
-  // The consumers that work on one tile, and the weight rows of each.
+// The sizes of one kernel. `Operands` has the family, the 16-bit type of the results, and the weights' bits.
+template <typename Operands, int kTactic>
+struct Tile : Operands {
+  static constexpr Family kFamily = Operands::kFamily;
+  static constexpr int kBlocks = shape_of(kFamily, kTactic).blocks;
+  static constexpr bool kTakeTurns = shape_of(kFamily, kTactic).take_turns;
+  static constexpr int kTokens = shape_of(kFamily, kTactic).tokens;
+  static constexpr int kSlabs = shape_of(kFamily, kTactic).slabs;
+  static constexpr int kOwnSortSlots = shape_of(kFamily, kTactic).own_sort_slots();
+  static constexpr bool kQuantized = kFamily != Family::dense;
+
+  // The consumers that work on one tile, and its weight rows.
   static constexpr int kSharers = kTakeTurns ? 1 : kConsumers;
   static constexpr int kConsumerRows = kBlocks * kBlockRows;
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  static constexpr int kRows = kSharers * kConsumerRows;
 
-  static constexpr int kSlabDepth = 64;
+  // A stage holds the weights, then kSlabs slabs of a line for each token.
+  static constexpr int kInputBytes = kFamily == Family::fp8 ? 1 : 2;
+  static constexpr int kSlabDepth = kLineBytes / kInputBytes;
   static constexpr int kStageDepth = kSlabs * kSlabDepth;
-  // A slab holds the weights' lines, then the tokens'.
-  static constexpr int kWeightBytes = kSharers * kConsumerRows * kLineBytes;
-  static constexpr int kSlabBytes = kWeightBytes + kTokens * kLineBytes;
-  static constexpr int kStageBytes = kSlabs * kSlabBytes;
+  static constexpr int kWeightBytes = Operands::kBits == 4 ? kRows / 32 * kSlabs * Operands::kRecordBytes
+                                                           : kRows * kStageDepth * Operands::kBits / 8;
+  static constexpr int kTokensOffset = round_up(kWeightBytes, 1024);
+  static constexpr int kSlabBytes = kTokens * kLineBytes;
+  static constexpr int kStageBytes = kTokensOffset + kSlabs * kSlabBytes;
+
+  // Beside it lie the tokens' scales and, for FP8 blocks, one for each 16 weight rows.
+  static constexpr int kScaleBlocks = ceil_div(kStageDepth, kInputBlock);
+  static constexpr int kScalesPerBlock = kTokens + (kFamily == Family::fp8 ? kRows / 16 : 0);
+  static constexpr int kStageScales = kQuantized ? kScaleBlocks * kScalesPerBlock : 1;
 
   // Room for 16 tokens of fp32 sums or 32 of rounded ones, with their padding.
   static constexpr int kStagingBytes = 32 * (2 * kConsumerRows + kChunkBytes);
+  static constexpr int kStages =
+      (kSharedLimit - 1024 - kConsumers * kStagingBytes - sizeof(BlockSort<kOwnSortSlots>)) /
+      (kStageBytes + kStageScales * sizeof(float));
 
   static __device__ int stages_of(const Gemm& gemm) { return ceil_div(gemm.depth, kStageDepth); }
 };
 
-// One token tile times one weight tile of one GEMM.
+// One token tile times one weight tile of a GEMM, or one piece of the pass before that GEMM.
 struct Work {
   static constexpr int kNone = -1;
 
   TokenTile tokens;
   int gemm;
+  int is_pass;
   int token_tile;
-  int weight_tile;
+  // The weight tile, or the piece of the pass.
+  int part;
 };
-
-inline constexpr int kQueueLength = 8;
-inline constexpr int kTokenLoaders = 2 * kWarpSize;
 
 template <typename Tile>
 struct SharedState {
   // The swizzle repeats every 1024 bytes.
   alignas(1024) unsigned char stages[Tile::kStages][Tile::kStageBytes];
-  alignas(16) unsigned char staging[Tile::kConsumers][Tile::kStagingBytes];
+  alignas(16) unsigned char staging[kConsumers][Tile::kStagingBytes];
+  alignas(8) float scales[Tile::kStages][Tile::kStageScales];
   Work queue[kQueueLength];
   BlockSort<Tile::kOwnSortSlots> sort;
 
@@ -65,7 +83,7 @@ struct SharedState {
   Barrier announced[kQueueLength];
   Barrier stored[kQueueLength];
   Barrier retired[kQueueLength];
-  Barrier turn[Tile::kConsumers];
+  Barrier turn[kConsumers];
 
   __device__ void init_barriers() {
     constexpr int kWarps = kWarpgroupThreads / kWarpSize;
@@ -76,15 +94,18 @@ struct SharedState {
     }
     if (index < kQueueLength) {
       announced[index].init(1);
-      stored[index].init(Tile::kConsumers * kWarps);
+      stored[index].init(kConsumers * kWarps);
       retired[index].init(1);
     }
-    if (index < Tile::kConsumers) turn[index].init(kWarps);
+    if (index < kConsumers) turn[index].init(kWarps);
     publish_barriers();
   }
 
-  [[nodiscard]] __device__ std::uint32_t slab_address(int stage, int slab) const {
-    return shared_address(stages) + stage * Tile::kStageBytes + slab * Tile::kSlabBytes;
+  [[nodiscard]] __device__ std::uint32_t weights_address(int stage) const {
+    return shared_address(stages) + stage * Tile::kStageBytes;
+  }
+  [[nodiscard]] __device__ std::uint32_t tokens_address(int stage) const {
+    return weights_address(stage) + Tile::kTokensOffset;
   }
 
   // Calls visit(work, its place in the queue) for each piece that the block claims.
@@ -98,5 +119,34 @@ struct SharedState {
     }
   }
 };
+
+// One consumer's share of a piece of a GEMM.
+template <typename Tile>
+struct Piece {
+  SharedState<Tile>& shared;
+  RingCursor<Tile::kStages>& stage;
+  const Gemm& gemm;
+  TileRows rows;
+  // Counted in tiles of one consumer's weight rows.
+  int weight_tile;
+  int consumer;
+
+  // Where its weight rows start within a stage's.
+  [[nodiscard]] __device__ int first_row() const {
+    return Tile::kTakeTurns ? 0 : consumer * Tile::kConsumerRows;
+  }
+  [[nodiscard]] static __device__ int warp_row(int block) {
+    return block * kBlockRows + threadIdx.x % kWarpgroupThreads / kWarpSize * 16;
+  }
+  __device__ void wait_for_stage() const { shared.stage_full[stage.slot].wait(stage.parity); }
+  __device__ void release(int slot) const { shared.stage_empty[slot].arrive_once_per_warp(); }
+  // Once it has waited for its last stage.
+  __device__ void end_turn() const {
+    if constexpr (Tile::kTakeTurns) shared.turn[consumer ^ 1].arrive_once_per_warp();
+  }
+};
+
+template <typename Tile, int kWidth = Tile::kTokens>
+using Sums = float[Tile::kBlocks][kWidth / 2];
 
 }  // namespace moekit::cuda::sm90

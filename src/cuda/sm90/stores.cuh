@@ -6,18 +6,6 @@
 // through a small staging buffer, a few tokens at a time.
 namespace moekit::cuda::sm90 {
 
-template <typename Tile>
-using Sums = float[Tile::kBlocks][Tile::kTokens / 2];
-
-// One consumer's share of a piece of work.
-struct ConsumerTile {
-  TileRows rows;
-  // Counted in tiles of one consumer's weight rows.
-  int weight_tile;
-  int consumer;
-  unsigned char* staging;
-};
-
 // Volatile, or the compiler would merge a choice among registers into an array in local memory.
 __device__ inline void stage_sum(std::uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
@@ -25,22 +13,23 @@ __device__ inline void stage_sum(std::uint32_t address, float value) {
 
 // GEMM 1: fp32 sums pass through the activation. The loop is rolled, so each activation is compiled once.
 template <typename T, typename Tile>
-__device__ void store_activated(const Gemm& gemm, const ConsumerTile& tile, const Sums<Tile>& sums) {
+__device__ void store_activated(const Gemm& gemm, const Piece<Tile>& piece, const Sums<Tile>& sums) {
   using Staged = StagedSums<Tile::kConsumerRows>;
   constexpr int kBatch = 16;
   constexpr int kTokenBytes = Staged::kStride * sizeof(float);
   static_assert(kBatch * kTokenBytes <= Tile::kStagingBytes);
   const int thread = threadIdx.x % kWarpgroupThreads;
+  const unsigned char* staging = piece.shared.staging[piece.consumer];
   std::uint32_t columns[2 * Tile::kBlocks];
 #pragma unroll
   for (int i = 0; i < 2 * Tile::kBlocks; ++i) {
     const int row = i / 2 * kBlockRows + thread / kWarpSize * 16 + i % 2 * 8 + thread % kWarpSize / 4;
-    columns[i] = shared_address(tile.staging) + Staged::column_of(gemm, row) * sizeof(float) +
-                 thread % 4 * 2 * kTokenBytes;
+    columns[i] =
+        shared_address(staging) + Staged::column_of(gemm, row) * sizeof(float) + thread % 4 * 2 * kTokenBytes;
   }
 #pragma unroll 1
-  for (int first = 0; first < tile.rows.tile.rows; first += kBatch) {
-    sync_warpgroup(tile.consumer);
+  for (int first = 0; first < piece.rows.tile.rows; first += kBatch) {
+    sync_warpgroup(piece.consumer);
 #pragma unroll
     for (int batch = 0; batch < Tile::kTokens / kBatch; ++batch) {
       if (batch * kBatch != first) continue;
@@ -50,12 +39,12 @@ __device__ void store_activated(const Gemm& gemm, const ConsumerTile& tile, cons
         stage_sum(columns[i / 8 * 2 + i / 2 % 2] + token * kTokenBytes, sums[i / 8][batch * 8 + i % 8]);
       }
     }
-    sync_warpgroup(tile.consumer);
+    sync_warpgroup(piece.consumer);
     Staged::template finish<kWarpgroupThreads>(
-        gemm, tile.rows, reinterpret_cast<const float*>(tile.staging), first,
-        min(kBatch, tile.rows.tile.rows - first), tile.weight_tile, thread,
+        gemm, piece.rows, reinterpret_cast<const float*>(staging), first,
+        min(kBatch, piece.rows.tile.rows - first), piece.weight_tile, thread,
         [&](int index, int output, const float(&results)[Staged::kCount]) {
-          const std::int64_t row = tile.rows.tile.first_row + index;
+          const std::int64_t row = piece.rows.tile.first_row + index;
           write_rounded(static_cast<T*>(gemm.output) + row * gemm.output_stride + output, results);
         });
   }
@@ -69,43 +58,41 @@ __device__ inline void stage_transposed(std::uint32_t address, const std::uint32
 }
 
 template <typename Tile>
-__device__ void add_bias(const Gemm& gemm, const ConsumerTile& tile, Sums<Tile>& sums) {
-  const int thread = threadIdx.x % kWarpgroupThreads;
-  const int first = tile.weight_tile * Tile::kConsumerRows + thread / kWarpSize * 16 + thread % kWarpSize / 4;
-#pragma unroll
-  for (int i = 0; i < 2 * Tile::kBlocks; ++i) {
-    const int output = first + i / 2 * kBlockRows + i % 2 * 8;
-    const float bias = output < gemm.width ? read_bias(gemm.up, tile.rows.tile.expert, output) : 0;
-#pragma unroll
-    for (int j = 0; j < Tile::kTokens / 4; ++j) sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] += bias;
-  }
+__device__ void add_bias(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile>& sums) {
+  const auto bias = [&](int block, int upper) {
+    const int output = piece.weight_tile * Tile::kConsumerRows + piece.warp_row(block) + 8 * upper +
+                       threadIdx.x % kWarpSize / 4;
+    return output < gemm.width ? read_bias(gemm.up, piece.rows.tile.expert, output) : 0;
+  };
+  update_rows(sums, bias, [](float& sum, float value) { sum += value; });
 }
 
 // GEMM 2: with no activation the sums can be rounded first, which halves the staging traffic.
 template <typename T, typename Tile>
-__device__ void store_rounded(const Gemm& gemm, const ConsumerTile& tile, Sums<Tile>& sums) {
-  constexpr int kBatch = Tile::kTokens < 32 ? Tile::kTokens : 32;
+__device__ void store_rounded(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile>& sums) {
+  constexpr int kBatch = Tile::kTokens % 32 == 0 ? 32 : 16;
   constexpr int kTokenBytes = Tile::kConsumerRows * sizeof(T) + kChunkBytes;
   constexpr int kLanesPerToken = Tile::kConsumerRows * sizeof(T) / kChunkBytes;
   constexpr int kTokensPerPass = kWarpgroupThreads / kLanesPerToken;
   static_assert(Tile::kTokens % kBatch == 0 && kBatch * kTokenBytes <= Tile::kStagingBytes);
   const int thread = threadIdx.x % kWarpgroupThreads;
+  const unsigned char* staging = piece.shared.staging[piece.consumer];
   const int lane = thread % kWarpSize;
-  const std::uint32_t matrix_row = shared_address(tile.staging) + (lane / 16 * 8 + lane % 8) * kTokenBytes +
+  const std::uint32_t matrix_row = shared_address(staging) + (lane / 16 * 8 + lane % 8) * kTokenBytes +
                                    (thread / kWarpSize * 16 + lane / 8 % 2 * 8) * sizeof(T);
   const int own_token = thread / kLanesPerToken;
   const int own_chunk = thread % kLanesPerToken;
-  const int output = tile.weight_tile * Tile::kConsumerRows + own_chunk * (kChunkBytes / sizeof(T));
-  const int own_rows = output < gemm.width ? tile.rows.tile.rows - own_token : 0;
+  const int output = piece.weight_tile * Tile::kConsumerRows + own_chunk * (kChunkBytes / sizeof(T));
+  const int own_rows = output < gemm.width ? piece.rows.tile.rows - own_token : 0;
   const std::uint32_t stride = gemm.output_stride;
   T* const destination = static_cast<T*>(gemm.output) + output;
   const bool scatters = Tile::kOwnSortSlots > 0 && gemm.scatters;
 
-  if (gemm.up.bias != nullptr) add_bias<Tile>(gemm, tile, sums);
+  if (gemm.up.bias != nullptr) add_bias(gemm, piece, sums);
 #pragma unroll
   for (int first = 0; first < Tile::kTokens; first += kBatch) {
-    if (first >= tile.rows.tile.rows) break;
-    sync_warpgroup(tile.consumer);
+    if (first >= piece.rows.tile.rows) break;
+    sync_warpgroup(piece.consumer);
 #pragma unroll
     for (int i = 0; i < Tile::kBlocks * kBatch / 16; ++i) {
       const int block = i % Tile::kBlocks;
@@ -115,19 +102,19 @@ __device__ void store_rounded(const Gemm& gemm, const ConsumerTile& tile, Sums<T
                        {round_pair<T>(values[0], values[1]), round_pair<T>(values[2], values[3]),
                         round_pair<T>(values[4], values[5]), round_pair<T>(values[6], values[7])});
     }
-    sync_warpgroup(tile.consumer);
+    sync_warpgroup(piece.consumer);
     uint4 chunks[kBatch / kTokensPerPass];
 #pragma unroll
     for (int pass = 0; pass < kBatch / kTokensPerPass; ++pass) {
       chunks[pass] = *reinterpret_cast<const uint4*>(
-          tile.staging + (pass * kTokensPerPass + own_token) * kTokenBytes + own_chunk * kChunkBytes);
+          staging + (pass * kTokensPerPass + own_token) * kTokenBytes + own_chunk * kChunkBytes);
     }
 #pragma unroll
     for (int pass = 0; pass < kBatch / kTokensPerPass; ++pass) {
       const int index = first + pass * kTokensPerPass;
       if (index >= own_rows) continue;
       const std::uint32_t row =
-          scatters ? tile.rows.slot(index + own_token) : tile.rows.tile.first_row + index + own_token;
+          scatters ? piece.rows.slot(index + own_token) : piece.rows.tile.first_row + index + own_token;
       *reinterpret_cast<uint4*>(destination + std::uint64_t{row} * stride) = chunks[pass];
     }
   }

@@ -22,12 +22,12 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 CUtensorMap weight_map(const Gemm& gemm, int half, int half_rows) {
   static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_encoder();
-  constexpr cuuint32_t kLineElements = 64;
   const Matrices& matrices = gemm.matrices_of_half(half);
   const bool transposed = gemm.layout != WeightLayout::rows;
   const auto rows = static_cast<cuuint64_t>(gemm.loaded_rows());
   const auto depth = static_cast<cuuint64_t>(gemm.depth);
   const cuuint64_t element_bytes = size_of(matrices.weight_type);
+  const auto line_elements = static_cast<cuuint32_t>(128 / element_bytes);
   const cuuint64_t line_stride =
       (transposed ? matrices.input_stride : matrices.output_stride) * element_bytes;
 
@@ -36,13 +36,14 @@ CUtensorMap weight_map(const Gemm& gemm, int half, int half_rows) {
                                            static_cast<cuuint64_t>(gemm.experts)};
   const std::array<cuuint64_t, 2> strides = {
       line_stride, gemm.experts == 1 ? line_stride : matrices.expert_stride * element_bytes};
-  const std::array<cuuint32_t, 3> box = {kLineElements, transposed ? kLineElements : half_rows, 1};
+  const std::array<cuuint32_t, 3> box = {line_elements, transposed ? line_elements : half_rows, 1};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(matrices.weight),
-                                 sizes.data(), strides.data(), box.data(), steps.data(),
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
+             const_cast<void*>(matrices.weight), sizes.data(), strides.data(), box.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail<DeviceError>("CUDA failed while describing the weights to TMA: error {}", static_cast<int>(status));
   }

@@ -33,4 +33,13 @@ __device__ inline void load_box(std::uint32_t destination, const CUtensorMap& ma
       : "memory");
 }
 
+__device__ inline void load_bytes(std::uint32_t destination, const void* source, int bytes, Barrier& barrier,
+                                  std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 }  // namespace moekit::cuda::sm90

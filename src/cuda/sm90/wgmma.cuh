@@ -4,12 +4,11 @@
 #include "cuda/element.cuh"
 
 // wgmma with 64 weight rows on its M side and 8 to 192 tokens on its N side.
-//
-// For each 8 tokens a thread holds four sums: rows r and r + 8, where r = 16·warp + lane/4, of tokens
-// 2·(lane % 4) and the next, in the order (r, t), (r, t + 1), (r + 8, t), (r + 8, t + 1).
+// See sums.cuh for the sums that each thread holds; warp w has rows 16·w to 16·w + 15.
 namespace moekit::cuda::sm90 {
 
 inline constexpr int kBlockRows = 64;
+inline constexpr int kStepBytes = 32;
 
 // Describes a swizzled tile whose groups of eight lines follow each other.
 class TileDescriptor {
@@ -35,11 +34,14 @@ __device__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPendingGroups) : "memory");
 }
 
-// Keeps the compiler from moving a use of the sums across a wait.
-template <int kCount>
-__device__ void pin(float (&sums)[kCount]) {
+// Keeps the compiler from moving the making or the use of these registers across a wait.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(std::uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <typename Element, int kCount>
+__device__ void pin(Element (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (Element& value : values) pin(value);
 }
 
 // An asm statement must spell out its operands. The sums come first, then the inputs, whose numbers
@@ -73,38 +75,58 @@ __device__ void pin(float (&sums)[kCount]) {
 #define MOEKIT_NAMES_176 MOEKIT_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define MOEKIT_NAMES_192 MOEKIT_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define MOEKIT_FOR_EACH_WIDTH(X) \
-  X(8, "%4", "%5", "%6", "%7") \
-  X(16, "%8", "%9", "%10", "%11") \
-  X(32, "%16", "%17", "%18", "%19") \
-  X(48, "%24", "%25", "%26", "%27") \
-  X(64, "%32", "%33", "%34", "%35") \
-  X(80, "%40", "%41", "%42", "%43") \
-  X(96, "%48", "%49", "%50", "%51") \
-  X(112, "%56", "%57", "%58", "%59") \
-  X(128, "%64", "%65", "%66", "%67") \
-  X(144, "%72", "%73", "%74", "%75") \
-  X(160, "%80", "%81", "%82", "%83") \
-  X(176, "%88", "%89", "%90", "%91") \
-  X(192, "%96", "%97", "%98", "%99")
+  X(8, "%4", "%5", "%6", "%7", "%8", "%9") \
+  X(16, "%8", "%9", "%10", "%11", "%12", "%13") \
+  X(32, "%16", "%17", "%18", "%19", "%20", "%21") \
+  X(48, "%24", "%25", "%26", "%27", "%28", "%29") \
+  X(64, "%32", "%33", "%34", "%35", "%36", "%37") \
+  X(80, "%40", "%41", "%42", "%43", "%44", "%45") \
+  X(96, "%48", "%49", "%50", "%51", "%52", "%53") \
+  X(112, "%56", "%57", "%58", "%59", "%60", "%61") \
+  X(128, "%64", "%65", "%66", "%67", "%68", "%69") \
+  X(144, "%72", "%73", "%74", "%75", "%76", "%77") \
+  X(160, "%80", "%81", "%82", "%83", "%84", "%85") \
+  X(176, "%88", "%89", "%90", "%91", "%92", "%93") \
+  X(192, "%96", "%97", "%98", "%99", "%100", "%101")
 
-#define MOEKIT_WGMMA(width, type, in0, in1, in2, in3)                                          \
-  asm volatile("{\n\t.reg .pred add;\n\tsetp.ne.b32 add, " in2 ", 0;\n\t"                      \
-               "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type             \
-               " {" MOEKIT_NAMES_##width "}, " in0 ", " in1 ", add, 1, 1, " in3 ", 0;\n}"      \
-               : MOEKIT_SUMS_##width                                                           \
-               : "l"(weights), "l"(tokens), "r"(int{add}), "n"(int{kTransposed}))
-#define MOEKIT_WGMMA_OF_WIDTH(width, a, b, c, d)                                                  \
-  if constexpr (kTokens == (width) && kHalf) MOEKIT_WGMMA(width, "f16", a, b, c, d);          \
-  if constexpr (kTokens == (width) && !kHalf) MOEKIT_WGMMA(width, "bf16", a, b, c, d);
+// Its first input says whether to add to the sums.
+#define MOEKIT_WGMMA(width, types, add_name, operands, ...)                              \
+  asm volatile("{\n\t.reg .pred add;\n\tsetp.ne.b32 add, " add_name ", 0;\n\t"           \
+               "wgmma.mma_async.sync.aligned.m64n" #width types                          \
+               " {" MOEKIT_NAMES_##width "}, " operands ";\n}"                           \
+               : MOEKIT_SUMS_##width : "r"(int{add}), __VA_ARGS__)
+#define MOEKIT_WGMMA_16(width, add_name, operands, ...)                                  \
+  if constexpr (2 * kCount == (width) && std::is_same_v<T, __half>)                      \
+    MOEKIT_WGMMA(width, "k16.f32.f16.f16", add_name, operands, __VA_ARGS__);             \
+  else if constexpr (2 * kCount == (width))                                              \
+    MOEKIT_WGMMA(width, "k16.f32.bf16.bf16", add_name, operands, __VA_ARGS__);
+#define MOEKIT_FROM_SHARED(width, in0, in1, in2, in3, in4, in5)                          \
+  MOEKIT_WGMMA_16(width, in0, in1 ", " in2 ", add, 1, 1, " in3 ", 0",                    \
+                  "l"(weights), "l"(tokens), "n"(int{kTransposed}))
+#define MOEKIT_FROM_REGISTERS(width, in0, in1, in2, in3, in4, in5)                       \
+  MOEKIT_WGMMA_16(width, in0, "{" in1 ", " in2 ", " in3 ", " in4 "}, " in5 ", add, 1, 1, 0", \
+                  "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens))
+#define MOEKIT_FP8(width, in0, in1, in2, in3, in4, in5)                                  \
+  if constexpr (2 * kCount == (width))                                                   \
+    MOEKIT_WGMMA(width, "k32.f32.e4m3.e4m3", in0, in1 ", " in2 ", add, 1, 1", "l"(weights), "l"(tokens));
 // clang-format on
 
-// Starts sums = (add ? sums : 0) + weights[64, 16]·tokens[kTokens, 16]ᵀ, with both in shared memory.
+// Each starts sums = (add ? sums : 0) + weights·tokensᵀ, for kStepBytes of each token's line.
 template <typename T, bool kTransposed, int kCount>
 __device__ void start_product(float (&sums)[kCount], std::uint64_t weights, std::uint64_t tokens, bool add) {
-  constexpr int kTokens = 2 * kCount;
-  static_assert(kTokens <= 192 && (kTokens == 8 || kTokens % 16 == 0));
-  constexpr bool kHalf = std::is_same_v<T, __half>;
-  MOEKIT_FOR_EACH_WIDTH(MOEKIT_WGMMA_OF_WIDTH)
+  MOEKIT_FOR_EACH_WIDTH(MOEKIT_FROM_SHARED)
+}
+
+template <typename T, int kCount>
+__device__ void start_product(float (&sums)[kCount], const Fragment& weights, std::uint64_t tokens,
+                              bool add) {
+  MOEKIT_FOR_EACH_WIDTH(MOEKIT_FROM_REGISTERS)
+}
+
+template <int kCount>
+__device__ void start_fp8_product(float (&sums)[kCount], std::uint64_t weights, std::uint64_t tokens,
+                                  bool add) {
+  MOEKIT_FOR_EACH_WIDTH(MOEKIT_FP8)
 }
 
 }  // namespace moekit::cuda::sm90

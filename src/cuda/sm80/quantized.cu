@@ -1,0 +1,109 @@
+#include "cuda/formats/e4m3.cuh"
+#include "cuda/formats/fp4.cuh"
+#include "cuda/formats/group_scales.cuh"
+#include "cuda/formats/int4.cuh"
+#include "cuda/formats/int8.cuh"
+#include "cuda/sm80/kernel.cuh"
+
+namespace moekit::cuda::sm80 {
+namespace {
+
+// Expands the weights in registers. Their products are scaled and added to the sums wherever a scale
+// changes, and after each 128 inputs.
+template <typename Codec, typename Tile>
+class ExpandingMultiplier {
+ public:
+  __device__ ExpandingMultiplier(const Gemm& gemm, const BlockTile& tile)
+      : gemm_(gemm),
+        tile_(tile.tokens),
+        rows_(gemm, tile.weight_tile, Tile::kRows / 2, Tile::first_row),
+        scales_(gemm, rows_, tile.tokens.expert) {}
+
+  __device__ void add_stage(const unsigned char* stage, typename Tile::Sums& sums) {
+    static_assert(Tile::kTokenWarps == 1);
+#pragma unroll 1
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      const std::uint32_t tokens = shared_address(stage) + Tile::kTokensOffset + slab * Tile::kSlabBytes;
+      const auto* token_scales =
+          reinterpret_cast<const float*>(stage + Tile::kScalesOffset) + slab / 2 * Tile::kTokens;
+      Codec codecs[Tile::kRowGroups];
+#pragma unroll
+      for (int group = 0; group < Tile::kRowGroups; ++group) {
+        codecs[group].read(WeightTile<Tile::kRows, Tile::kSlabs>{stage}, Tile::first_row(group), slab);
+      }
+#pragma unroll
+      for (int unit = 0; unit < 2; ++unit) {
+        Fragment fragments[Tile::kRowGroups][2];
+        scales_.expand(codecs, 2 * unit, fragments);
+        scales_.enter(codecs, 2 * unit);
+#pragma unroll
+        for (int i = 0; i < 2 * Tile::kTokenGroups; ++i) {
+          if (i / 2 * 16 >= tile_.rows) break;
+          multiply_step<typename Codec::Type>(
+              products_, i / 2, tokens + i / 2 * 16 * kLineBytes, 2 * unit + i % 2,
+              [&](int group) -> const Fragment& { return fragments[group][i % 2]; });
+        }
+        if (scales_.changes() || (unit == 1 && slab % 2 == 1)) {
+          add_scaled(sums, products_, scales_, gemm_.input_scales == nullptr ? nullptr : token_scales);
+          for_each_sum(products_, [](float& product, int, int, int) { product = 0; });
+        }
+      }
+    }
+  }
+
+  __device__ void finish(typename Tile::Sums& sums) const {
+    if constexpr (Codec::kFactor != 1) {
+      scale_rows(sums, [&](int group, int /*upper*/) {
+        return Codec::kFactor * rows_.matrices[group]->global_scale(tile_.expert);
+      });
+    }
+  }
+
+ private:
+  const Gemm& gemm_;
+  TokenTile tile_;
+  ThreadRows<Tile::kRowGroups> rows_;
+  RowScales<Codec, Tile::kRowGroups> scales_;
+  typename Tile::Sums products_ = {};
+};
+
+template <typename Codec>
+struct Expanding {
+  using Type = typename Codec::Type;
+  static constexpr int kBits = Codec::kBits;
+  static constexpr int kRecordBytes = Codec::kRecordBytes;
+  [[maybe_unused]] static constexpr bool kTransposed = false;
+  template <typename Tile>
+  using Multiplier = ExpandingMultiplier<Codec, Tile>;
+};
+
+template <typename Codec>
+void launch_tactic(int tactic, const BlockGemm& work, void* stream) {
+  constexpr std::array kLaunchers = {launch<Expanding<Codec>, kNarrow>, launch<Expanding<Codec>, kMedium>};
+  kLaunchers.at(tactic)(work, stream);
+}
+
+template <typename T>
+void launch_format(int tactic, const BlockGemm& work, void* stream) {
+  switch (work.gemm.format) {
+    case Format::mxfp4:
+      return launch_tactic<Mxfp4<T>>(tactic, work, stream);
+    case Format::nvfp4:
+      return launch_tactic<Nvfp4<T>>(tactic, work, stream);
+    case Format::int4:
+      return launch_tactic<Int4<T>>(tactic, work, stream);
+    case Format::int8:
+      return launch_tactic<Int8<T>>(tactic, work, stream);
+    default:
+      return launch_tactic<E4m3<T>>(tactic, work, stream);
+  }
+}
+
+}  // namespace
+
+void multiply_quantized(int tactic, const BlockGemm& work, void* stream) {
+  if (work.gemm.input_type == DType::fp16) return launch_format<__half>(tactic, work, stream);
+  launch_format<__nv_bfloat16>(tactic, work, stream);
+}
+
+}  // namespace moekit::cuda::sm80

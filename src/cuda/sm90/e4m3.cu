@@ -1,0 +1,12 @@
+#include "cuda/formats/e4m3.cuh"
+#include "cuda/sm90/expanding_math.cuh"
+#include "cuda/sm90/kernel.cuh"
+
+namespace moekit::cuda::sm90 {
+
+void launch_e4m3(const Launch& launch, DType io_type) {
+  if (io_type == DType::fp16) return launch_tactic<ExpandingMath<E4m3<__half>>>(launch);
+  launch_tactic<ExpandingMath<E4m3<__nv_bfloat16>>>(launch);
+}
+
+}  // namespace moekit::cuda::sm90

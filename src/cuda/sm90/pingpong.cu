@@ -1,7 +1,0 @@
-#include "cuda/sm90/kernel.cuh"
-
-namespace moekit::cuda::sm90 {
-
-template void launch<kPingPong>(const KernelVariant&, const KernelArguments&, int, void*);
-
-}  // namespace moekit::cuda::sm90

@@ -1,0 +1,118 @@
+#pragma once
+
+#include "cuda/sm90/schedule.cuh"
+
+namespace moekit::cuda::sm90 {
+
+// One thread's part in copying the scales that go with each stage.
+template <typename Tile>
+class ScaleLoader {
+ public:
+  __device__ ScaleLoader(const Gemm& gemm, const TileRows& rows, int weight_tile, int thread) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int index = pass * kTokenLoaders + thread;
+      input_rows_[pass] =
+          gemm.input_scales != nullptr && index < rows.tile.rows ? rows.input_row(gemm, index) : -1;
+    }
+    if (Tile::kFamily != Family::fp8 || thread >= Tile::kRows / 16 || !gemm.scales_whole_blocks()) return;
+    constexpr int kHalfRows = Tile::kConsumerRows / 2;
+    const int half = thread * 16 / kHalfRows;
+    const int row = gemm.first_row_of_half(weight_tile * Tile::kSharers + half / 2, half % 2, kHalfRows) +
+                    thread * 16 % kHalfRows;
+    const Matrices& matrices = gemm.matrices_of_half(half % 2);
+    weight_scales_ =
+        static_cast<const float*>(matrices.scales.data) +
+        matrices.scales.index(rows.tile.expert,
+                              (min(row, gemm.width - 1) + matrices.grid.row_offset) / matrices.grid.rows);
+    column_stride_ = static_cast<int>(matrices.scales.column_stride);
+  }
+
+  __device__ void load(const Gemm& gemm, int step, float* scales, int thread) const {
+#pragma unroll
+    for (int block = 0; block < Tile::kScaleBlocks; ++block) {
+      const int input = min(step * Tile::kStageDepth + block * kInputBlock, gemm.depth - 1);
+      const std::uint32_t destination = shared_address(scales + block * Tile::kScalesPerBlock + thread);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (input_rows_[pass] < 0) continue;
+        copy_word(destination + pass * kTokenLoaders * sizeof(float),
+                  gemm.input_scale(input_rows_[pass], input));
+      }
+      if (Tile::kFamily != Family::fp8 || weight_scales_ == nullptr) continue;
+      const ScaleGrid& grid = gemm.up.grid;
+      const unsigned column = input + grid.column_offset;
+      copy_word(
+          destination + Tile::kTokens * sizeof(float),
+          weight_scales_ +
+              (grid.columns == kInputBlock ? column / kInputBlock : column / grid.columns) * column_stride_);
+    }
+  }
+
+ private:
+  static constexpr int kPasses = ceil_div(Tile::kTokens, kTokenLoaders);
+
+  int input_rows_[kPasses];
+  const float* weight_scales_ = nullptr;
+  int column_stride_ = 0;
+};
+
+// Two warps copy the tokens' rows into each stage. TMA cannot gather, so they use cp.async.
+template <typename Tile>
+__device__ void load_tokens(const KernelArguments& arguments, const TokenTiles& tiles,
+                            SharedState<Tile>& shared, int thread) {
+  constexpr int kLinesPerPass = kTokenLoaders / kLineChunks;
+  constexpr int kPasses = Tile::kTokens / kLinesPerPass;
+  const int line = thread / kLineChunks;
+  const int chunk = thread % kLineChunks;
+  const int token_tiles = *tiles.count;
+  RingCursor<Tile::kStages> stage;
+  InputWatcher watcher;
+
+  shared.for_each_work([&](const Work& work, const auto&) {
+    if (Tile::kQuantized && work.is_pass) return;
+    const Gemm& gemm = arguments.gemms[work.gemm];
+    const TileRows rows{arguments.slots, tiles.slots, work.tokens};
+    const ScaleLoader<Tile> scales(gemm, rows, work.part, thread);
+    const int own_rows = work.tokens.rows - line;
+    // In separate loops, so that all the look-ups are in flight at once.
+    std::uint32_t input_rows[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int index = pass * kLinesPerPass + line;
+      const bool looks_up = gemm.input_row != InputRow::sorted && index < work.tokens.rows;
+      input_rows[pass] = looks_up ? rows.slot(index) : work.tokens.first_row + index;
+    }
+    if (gemm.input_row == InputRow::token) {
+#pragma unroll
+      for (std::uint32_t& row : input_rows) row = arguments.slots.token_of(row);
+    }
+    watcher.wait_for(arguments, work, token_tiles);
+
+    const auto row_bytes = static_cast<std::uint32_t>(gemm.input_stride * Tile::kInputBytes);
+    const auto* source = static_cast<const unsigned char*>(gemm.input) + chunk * kChunkBytes;
+    int bytes_left = gemm.depth * Tile::kInputBytes - chunk * kChunkBytes;
+    const int steps = Tile::stages_of(gemm);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, stage.advance()) {
+      shared.stage_empty[stage.slot].wait(stage.parity ^ 1);
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab, source += kLineBytes, bytes_left -= kLineBytes) {
+        const std::uint32_t destination =
+            shared.tokens_address(stage.slot) + slab * Tile::kSlabBytes + swizzled(line, chunk);
+        // Lines past the tile's last token keep old values, which reach only sums that are never stored.
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          if (pass * kLinesPerPass >= own_rows) continue;
+          copy_chunk(destination + pass * kLinesPerPass * kLineBytes,
+                     row_address(source, input_rows[pass], row_bytes), bytes_left > 0);
+        }
+      }
+      if (Tile::kQuantized && gemm.input_scales != nullptr)
+        scales.load(gemm, step, shared.scales[stage.slot], thread);
+      shared.stage_full[stage.slot].arrive_after_copies();
+    }
+  });
+}
+
+}  // namespace moekit::cuda::sm90

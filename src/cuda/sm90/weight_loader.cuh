@@ -1,0 +1,127 @@
+#pragma once
+
+#include "cuda/packed_layout.h"
+#include "cuda/sm90/schedule.cuh"
+#include "cuda/sm90/tma.cuh"
+
+namespace moekit::cuda::sm90 {
+
+// 16- and 8-bit weights: a TMA box for each line of each half tile.
+template <typename Tile>
+class BoxSource {
+ public:
+  __device__ BoxSource(const KernelArguments& arguments, const Work& work)
+      : maps_(arguments.maps[work.gemm].data()), expert_(work.tokens.expert) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      first_rows_[half] = arguments.gemms[work.gemm].first_row_of_half(work.part * Tile::kSharers + half / 2,
+                                                                       half % 2, kHalfRows);
+    }
+  }
+
+  __device__ void load(int step, std::uint32_t destination, Barrier& full, std::uint64_t policy) const {
+    full.arrive_expecting(Tile::kWeightBytes);
+#pragma unroll
+    for (int box = 0; box < kHalves * kLines; ++box) {
+      const int half = box / kLines;
+      const int line = box % kLines;
+      const int input = step * Tile::kStageDepth + line * kLineDepth;
+      const int3 corner = Tile::kTransposed ? int3{first_rows_[half], input, expert_}
+                                            : int3{input, first_rows_[half], expert_};
+      load_box(destination + (line * Tile::kRows + half * kHalfRows) * kLineBytes, maps_[half % 2], corner,
+               full, policy);
+    }
+  }
+
+ private:
+  static constexpr int kHalfRows = Tile::kConsumerRows / 2;
+  static constexpr int kHalves = 2 * Tile::kSharers;
+  static constexpr int kLineDepth = kLineBytes * 8 / Tile::kBits;
+  static constexpr int kLines = Tile::kStageDepth / kLineDepth;
+
+  const CUtensorMap* maps_;
+  int expert_;
+  int first_rows_[kHalves];
+};
+
+// 4-bit weights: one plain copy for the records of each 32 rows.
+template <typename Tile>
+class RecordSource {
+ public:
+  __device__ RecordSource(const KernelArguments& arguments, const Work& work) {
+    const Gemm& gemm = arguments.gemms[work.gemm];
+    row_bytes_ = ceil_div(gemm.depth, kRecordDepth) * Tile::kRecordBytes;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Matrices& matrices = gemm.matrices_of_half(half);
+      matrices_[half] =
+          static_cast<const unsigned char*>(matrices.weight) + work.tokens.expert * matrices.expert_stride;
+    }
+    // Rows past the edge, which are never stored, repeat the last ones.
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int half = run / Tile::kBlocks;
+      const int first_row =
+          gemm.first_row_of_half(work.part * Tile::kSharers + half / 2, half % 2, Tile::kConsumerRows / 2);
+      record_rows_[run] = min(first_row / kRecordRows + run % Tile::kBlocks, (gemm.width - 1) / kRecordRows);
+    }
+  }
+
+  __device__ void load(int step, std::uint32_t destination, Barrier& full, std::uint64_t policy) const {
+    constexpr int kRunBytes = Tile::kSlabs * Tile::kRecordBytes;
+    const int bytes = min(kRunBytes, static_cast<int>(row_bytes_) - step * kRunBytes);
+    full.arrive_expecting(kRuns * bytes);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      load_bytes(
+          destination + run * kRunBytes,
+          row_address(matrices_[run / Tile::kBlocks % 2] + step * kRunBytes, record_rows_[run], row_bytes_),
+          bytes, full, policy);
+    }
+  }
+
+ private:
+  static constexpr int kRuns = Tile::kRows / kRecordRows;
+
+  const unsigned char* matrices_[2];
+  std::uint32_t record_rows_[kRuns];
+  std::uint32_t row_bytes_;
+};
+
+// One thread claims work, announces it, and streams its weights. It never waits for a GEMM's input, so
+// weights keep flowing while that is being made.
+template <typename Tile>
+__device__ void load_weights(const KernelArguments& arguments, const TokenTiles& tiles,
+                             SharedState<Tile>& shared) {
+  // Claiming this late keeps the blocks level, and still hides the claim's latency.
+  constexpr int kClaimAheadStages = 3;
+  const Schedule schedule(arguments, tiles);
+  RingCursor<Tile::kStages> stage;
+  unsigned ticket = schedule.claim();
+  for (RingCursor<kQueueLength> place;; place.advance()) {
+    const Work work = schedule[ticket];
+    shared.retired[place.slot].wait(place.parity ^ 1);
+    shared.queue[place.slot] = work;
+    shared.announced[place.slot].arrive();
+    if (work.gemm == Work::kNone) return;
+    if (Tile::kQuantized && work.is_pass) {
+      // A pass fills no stage, so nothing else would stop one block from claiming all of a short one.
+      if (schedule.pass_pieces(work.gemm) <= gridDim.x) shared.stored[place.slot].wait(place.parity);
+      ticket = schedule.claim();
+      continue;
+    }
+
+    const std::conditional_t<Tile::kBits == 4, RecordSource<Tile>, BoxSource<Tile>> source(arguments, work);
+    const std::uint64_t policy =
+        work.tokens.rows == work.tokens.expert_rows ? evict_first_policy() : evict_normal_policy();
+    const int steps = Tile::stages_of(arguments.gemms[work.gemm]);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, stage.advance()) {
+      shared.stage_empty[stage.slot].wait(stage.parity ^ 1);
+      if (step == max(steps - kClaimAheadStages, 0)) ticket = schedule.claim();
+      source.load(step, shared.weights_address(stage.slot), shared.stage_full[stage.slot], policy);
+    }
+  }
+}
+
+}  // namespace moekit::cuda::sm90
