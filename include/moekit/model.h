@@ -15,6 +15,10 @@ inline constexpr int kMaxLayers = 4096;
 struct DeclaredFormats {
   Format format{};
   InputFormat input_format = InputFormat::plain;
+  // For int8 and int4, as in QuantizeOptions.
+  int group_size = 0;
+  bool zero_points = false;
+
   bool operator==(const DeclaredFormats&) const = default;
 };
 

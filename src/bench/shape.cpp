@@ -79,6 +79,18 @@ void resolve_formats(const ShapeRequest& request, LayerFields& fields) {
   }
 }
 
+// Without --format, a quantised config's scheme fills in whatever the user left open.
+ShapeRequest with_declared(ShapeRequest request, const std::optional<DeclaredFormats>& declared) {
+  if (request.format || !declared) return request;
+  request.format = name_of(declared->format);
+  if (!request.input_format) request.input_format = name_of(declared->input_format);
+  if (const int size = declared->group_size; size > 0 && !request.group_size) {
+    request.group_size = size == ScaleGrid::kWhole ? "row" : std::to_string(size);
+  }
+  request.zero_points = request.zero_points || declared->zero_points;
+  return request;
+}
+
 }  // namespace
 
 Layout Layout::parse(std::string_view name) {
@@ -127,9 +139,10 @@ std::string Shape::describe() const {
   return text;
 }
 
-Shape resolve(const ShapeRequest& request) {
-  const Model model = request.model ? load_model(*request.model) : Model{};
-  const MoeLayer layer = request.model ? model.first_moe_layer() : MoeLayer{};
+Shape resolve(const ShapeRequest& given) {
+  const Model model = given.model ? load_model(*given.model) : Model{};
+  const MoeLayer layer = given.model ? model.first_moe_layer() : MoeLayer{};
+  const ShapeRequest request = with_declared(given, layer.quantized);
   LayerFields fields = layer.block.experts;
   override_size("--experts", request.experts, kMaxExperts, fields.experts);
   override_size("--top-k", request.top_k, kMaxTopK, fields.top_k);
@@ -152,15 +165,16 @@ Shape resolve(const ShapeRequest& request) {
     fail("layout {} is for plain weights: {} ones are brought into one layout as they load", layout.name(),
          name_of(fields.format));
   }
-  return {.spec = LayerSpec(fields),
-          .routed_ids = routed_ids,
-          .layout = layout,
-          .bias = request.bias || layer.expert_biases,
-          .groups = resolve_groups(request, fields.format),
-          .model = model.name,
-          .quantization = model.quantization,
-          .tp = static_cast<int>(request.tp),
-          .ep = static_cast<int>(request.ep)};
+  return {
+      .spec = LayerSpec(fields),
+      .routed_ids = routed_ids,
+      .layout = layout,
+      .bias = request.bias || layer.expert_biases,
+      .groups = resolve_groups(request, fields.format),
+      .model = model.name,
+      .quantization = layer.quantized && layer.quantized->format == fields.format ? "" : model.quantization,
+      .tp = static_cast<int>(request.tp),
+      .ep = static_cast<int>(request.ep)};
 }
 
 }  // namespace moekit::bench

@@ -65,6 +65,6 @@ struct Shape {
 };
 
 // Throws InvalidInput if the request is incomplete or contradicts itself.
-Shape resolve(const ShapeRequest& request);
+Shape resolve(const ShapeRequest& given);
 
 }  // namespace moekit::bench

@@ -11,7 +11,8 @@ void ShapeOptions::add_to(const Command& command) {
   command.option({"--inter", "An expert's intermediate size, on all ranks"}, shape.inter);
   command.option({"--tp", "Take one of this many shards of the intermediate size"}, shape.tp);
   command.option({"--ep", "Take one of this many shards of the experts"}, shape.ep);
-  command.option({"--format", "The weights' format (default: the model's type, or bf16)"}, shape.format);
+  command.option({"--format", "The weights' format (default: what the model's config declares, or bf16)"},
+                 shape.format);
   command.option(
       {"--input-format", "What the GEMMs' inputs are quantised to (default: fp8_block for fp8, else plain)"},
       shape.input_format);

@@ -74,7 +74,12 @@ std::optional<DeclaredFormats> declared_formats(const Quantization& quantization
   }
   if (!found) return {};
   const InputFormat input = found->input.format;
-  return DeclaredFormats{found->format, goes_with(input, found->format) ? input : InputFormat::plain};
+  const Format format = found->format;
+  return DeclaredFormats{
+      .format = format,
+      .input_format = goes_with(input, format) ? input : InputFormat::plain,
+      .group_size = format == Format::int8 || format == Format::int4 ? found->grid.columns : 0,
+      .zero_points = format == Format::int4 && found->zero_points};
 }
 
 }  // namespace

@@ -29,21 +29,23 @@ TEST(DeclaredFormats, OfPublishedConfigs) {
   EXPECT_EQ(of("minimax-m2.5"), (DeclaredFormats{Format::fp8, InputFormat::fp8_block}));
   EXPECT_EQ(of("mistral-small-4"), (DeclaredFormats{Format::fp8_tensor, InputFormat::fp8_static}));
   EXPECT_EQ(of("gpt-oss-20b"), DeclaredFormats{Format::mxfp4});
-  EXPECT_EQ(of("kimi-k2.5"), DeclaredFormats{Format::int4});
+  EXPECT_EQ(of("kimi-k2.5"), (DeclaredFormats{.format = Format::int4, .group_size = 32}));
   EXPECT_EQ(of("mixtral-8x7b"), kPlain);
 }
 
 TEST(DeclaredFormats, FollowEachToolsWayToLeaveLayersOut) {
-  const DeclaredFormats int4{Format::int4};
+  const DeclaredFormats int4{.format = Format::int4, .group_size = 128};
   const Declared middle_left_out = {int4, kPlain, int4};
-  EXPECT_EQ(declared_by(R"({"quant_method": "awq", "modules_to_not_convert": ["gate", "model.layers.1."]})"),
-            middle_left_out);
+  EXPECT_EQ(
+      declared_by(
+          R"({"quant_method": "gptq", "bits": 4, "modules_to_not_convert": ["gate", "model.layers.1."]})"),
+      middle_left_out);
   EXPECT_EQ(declared_by(R"({"quant_algo": "W4A16_AWQ", "exclude_modules": ["*.layers.1.mlp*"]})"),
             middle_left_out);
   EXPECT_EQ(declared_by(R"({"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*\\.1\\.mlp": {}}})"),
             middle_left_out);
   EXPECT_EQ(declared_by(R"({"quant_method": "compressed-tensors", "config_groups": {"a": {
-      "targets": ["re:.*layers\\.[02]\\."], "weights": {"num_bits": 4}}}})"),
+      "targets": ["re:.*layers\\.[02]\\."], "weights": {"num_bits": 4, "group_size": 128}}}})"),
             middle_left_out);
 }
 
