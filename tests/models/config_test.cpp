@@ -18,7 +18,7 @@ Model edited(const std::string& name, const std::string& changes) {
   std::istringstream(changes) >> replacements;
   Json::Value& text = config.isMember("text_config") ? config["text_config"] : config;
   for (const std::string& key : replacements.getMemberNames()) text[key] = replacements[key];
-  return models::read_config(models::JsonField::parse(json_text(config), "config.json"));
+  return models::read_config(models::JsonField::parse(json_text(config), "config.json")).model;
 }
 
 std::string refusal_of_text(const std::string& contents) {
