@@ -141,7 +141,8 @@ std::string Shape::describe() const {
 
 Shape resolve(const ShapeRequest& given) {
   const Model model = given.model ? load_model(*given.model) : Model{};
-  const MoeLayer layer = given.model ? model.first_moe_layer() : MoeLayer{};
+  static constexpr MoeLayer kNoModel{};
+  const MoeLayer& layer = given.model ? model.first_moe_layer() : kNoModel;
   const ShapeRequest request = with_declared(given, layer.quantized);
   LayerFields fields = layer.block.experts;
   override_size("--experts", request.experts, kMaxExperts, fields.experts);

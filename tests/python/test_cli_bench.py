@@ -74,6 +74,22 @@ def test_a_model_is_cut_into_a_shard(model):
     assert report["results"][0]["activation"].startswith("clamped_swiglu")
 
 
+@pytest.mark.parametrize(
+    ("config", "options", "expected"),
+    [
+        ("deepseek-v3.2", [], "fp8 weights, bf16 io, fp8_block_e8m0 inputs"),
+        ("kimi-k2.5", [], "int4 weights, bf16 io, groups of 32"),
+        ("deepseek-v3.2", ["--format", "bf16"], "bf16 (not the checkpoint's fp8)"),
+    ],
+)
+def test_a_quantised_config_gives_the_default_format(config, options, expected):
+    model = ROOT / f"tests/data/configs/{config}.json"
+    process = moekit("bench", "--model", model, *SMALL, *QUICK, "--tokens", "1", "--device", "cpu", *options)
+    assert process.returncode == 0, process.stderr
+    assert expected in process.stdout
+    assert ("not the checkpoint's" in process.stdout) == bool(options)
+
+
 def test_a_tactic_list_and_a_hot_routing():
     tactics = "cpu,cpu.baseline,cpu"
     rows = bench(*SMALL, "--device", "cpu", "--tokens", "4", "--tactic", tactics, "--hot", "1")["results"]

@@ -163,7 +163,7 @@ def test_latent_projections_are_dequantised(device, tmp_path):
 
 
 def test_layers_that_differ(device, tmp_path):
-    twins = Twins(tmp_path, "qwen3_moe", num_hidden_layers=3)
+    twins = Twins(tmp_path, "olmoe", num_hidden_layers=3)
     twins.replace("layers.0.mlp.experts.", each_matrix(layouts.fp8))
     twins.replace("layers.1.mlp.experts.", each_matrix(layouts.nvfp4))
     algorithms = {

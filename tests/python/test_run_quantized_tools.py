@@ -126,7 +126,7 @@ def test_compressed_tensors(preset, formats, device, tmp_path):
     layer.save(tmp_path)
     compressor.update_config(tmp_path)
 
-    printed, y = run(tmp_path, 0, layer.x, device=device)
+    printed, _ = run(tmp_path, 0, layer.x, device=device)
     assert formats_in(printed) == {"experts": formats, "shared": formats}
     # The tool's MX activations round their scales another way, and its INT8 ones have no counterpart.
     if preset not in ("W8A8", "MXFP4", "MXFP8"):
@@ -156,23 +156,20 @@ def modelopt_model(modelopt, name, recipe):
 
 
 @pytest.mark.parametrize(
-    ("name", "recipe", "formats"),
+    ("recipe", "formats"),
     [
-        ("qwen2_moe", "FP8_DEFAULT_CFG", ("fp8_tensor", "fp8_static")),
-        ("llama4", "FP8_DEFAULT_CFG", ("fp8_tensor", "fp8_static")),
-        ("qwen2_moe", "FP8_PER_CHANNEL_PER_TOKEN_CFG", ("fp8_channel", "fp8_token")),
-        ("qwen2_moe", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", ("fp8", "plain")),
-        ("qwen2_moe", "INT8_WEIGHT_ONLY_CFG", ("int8", "plain")),
-        ("qwen2_moe", "INT4_AWQ_CFG", ("int4", "plain")),
-        ("qwen2_moe", "W4A8_AWQ_BETA_CFG", ("int4", "fp8_static")),
+        ("FP8_DEFAULT_CFG", ("fp8_tensor", "fp8_static")),
+        ("FP8_PER_CHANNEL_PER_TOKEN_CFG", ("fp8_channel", "fp8_token")),
+        ("INT4_AWQ_CFG", ("int4", "plain")),
+        ("W4A8_AWQ_BETA_CFG", ("int4", "fp8_static")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_modelopt_against_its_simulation(name, recipe, formats, modelopt, device, tmp_path):
+def test_modelopt_against_its_simulation(recipe, formats, modelopt, device, tmp_path):
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
 
-    model = modelopt_model(modelopt, name, recipe)
+    model = modelopt_model(modelopt, "qwen2_moe", recipe)
     # The export does this too, which gives gate and up the same scales.
     requantize_resmooth_fused_llm_layers(model)
     simulated = copy.deepcopy(model)
@@ -181,7 +178,7 @@ def test_modelopt_against_its_simulation(name, recipe, formats, modelopt, device
         if isinstance(module, modelopt.nn.SequentialQuantizer):
             module[1].disable()
     x = torch.randn(19, 256)
-    expected = block_output(simulated, name, x)
+    expected = block_output(simulated, "qwen2_moe", x)
     export_hf_checkpoint(model, export_dir=tmp_path)
     printed, y = run(tmp_path, 1, x, device=device)
     assert formats_in(printed) == {"experts": formats, "shared": formats}
@@ -189,42 +186,45 @@ def test_modelopt_against_its_simulation(name, recipe, formats, modelopt, device
     assert worst_row_error(y, expected) < limit
 
 
-# ModelOpt simulates these formats only on a GPU, but dequantises them anywhere.
-@pytest.mark.parametrize(
-    ("name", "weights"),
-    [
-        ("qwen2_moe", "nvfp4"),
-        ("llama4", "nvfp4"),
-        ("gpt_oss", "nvfp4"),
-        ("qwen2_moe", "mxfp4"),
-        ("qwen2_moe", "mxfp8"),
-    ],
-)
-def test_modelopt_against_its_dequantised_weights(name, weights, modelopt, device, tmp_path):
-    from modelopt.torch.export import export_hf_checkpoint
+def modelopt_dequantize(weights, values, scales, whole):
+    from modelopt.torch.export.quant_utils import from_quantized_weight
     from modelopt.torch.quantization import qtensor
 
-    def dequantize(values, scales, whole):
-        if values.dim() == 3:
-            return torch.stack(
-                [dequantize(*pair, whole) for pair in zip(values.mT, scales.mT, strict=True)]
-            ).mT
-        shape = torch.Size([len(values), values.shape[1] * (1 if weights == "mxfp8" else 2)])
-        tensor = getattr(qtensor, f"{weights.upper()}QTensor")(shape, torch.float32, values.contiguous())
-        size = 16 if weights == "nvfp4" else 32
-        scales = scales.reshape(-1, 1) if weights == "mxfp4" else scales.contiguous()
-        return tensor.dequantize(torch.float32, scale=scales, double_scale=whole, block_sizes={-1: size})
+    if weights in ("fp8_tensor", "int8"):
+        return from_quantized_weight(values, scales, "int8_wo" if weights == "int8" else "fp8", torch.float32)
+    if values.dim() == 3:
+        experts = zip(values.mT, scales.mT, strict=True)
+        return torch.stack([modelopt_dequantize(weights, *expert, whole) for expert in experts]).mT
+    shape = torch.Size([len(values), values.shape[1] * (2 if weights.endswith("4") else 1)])
+    tensor = getattr(qtensor, f"{weights.upper()}QTensor")(shape, torch.float32, values.contiguous())
+    blocks = {"fp8": {-1: 128, -2: 128}, "nvfp4": {-1: 16}}.get(weights, {-1: 32})
+    scales = scales.reshape({"fp8": (len(scales), -1), "mxfp4": (-1, 1)}.get(weights, scales.shape))
+    return tensor.dequantize(torch.float32, scale=scales.contiguous(), double_scale=whole, block_sizes=blocks)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "formats"),
+    [
+        ("llama4", "FP8_DEFAULT_CFG", ("fp8_tensor", "fp8_static")),
+        ("qwen2_moe", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", ("fp8", "plain")),
+        ("qwen2_moe", "INT8_WEIGHT_ONLY_CFG", ("int8", "plain")),
+        *[(name, "NVFP4_DEFAULT_CFG", ("nvfp4", "nvfp4")) for name in ("qwen2_moe", "llama4", "gpt_oss")],
+        ("qwen2_moe", "MXFP4_DEFAULT_CFG", ("mxfp4", "mxfp4")),
+        ("qwen2_moe", "MXFP8_DEFAULT_CFG", ("mxfp8", "mxfp8")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_modelopt_against_its_dequantised_weights(name, recipe, formats, modelopt, device, tmp_path):
+    from modelopt.torch.export import export_hf_checkpoint
 
     quantized, plain = tmp_path / "quantized", tmp_path / "plain"
-    export_hf_checkpoint(
-        modelopt_model(modelopt, name, f"{weights.upper()}_DEFAULT_CFG"), export_dir=quantized
-    )
+    export_hf_checkpoint(modelopt_model(modelopt, name, recipe), export_dir=quantized)
     stored = load_file(quantized / "model.safetensors")
     tensors = {key: tensor for key, tensor in stored.items() if "_scale" not in key}
     for key, values in tensors.items():
         stem = f"{key}_scale" if key.endswith(".weight") else f"{key}_weight_scale"
         if stem in stored:
-            tensors[key] = dequantize(values, stored[stem], stored.get(f"{stem}_2"))
+            tensors[key] = modelopt_dequantize(formats[0], values, stored[stem], stored.get(f"{stem}_2"))
     plain.mkdir()
     save_tensors(plain, tensors)
     config = json.loads((quantized / "config.json").read_text())
@@ -233,7 +233,7 @@ def test_modelopt_against_its_dequantised_weights(name, weights, modelopt, devic
     x = torch.randn(19, 256)
     _, y = run(quantized, 1, x, "--input-format", "plain", device=device)
     assert worst_row_error(y, run(plain, 1, x)[1]) < ERROR_LIMITS[torch.float32]
-    assert formats_in(run(quantized, 1, x, device=device)[0])["experts"] == (weights, weights)
+    assert formats_in(run(quantized, 1, x, device=device)[0])["experts"] == formats
 
 
 @pytest.mark.parametrize(
