@@ -83,7 +83,8 @@ TEST(Mutation, AChangedConfigIsValidOrRefused) {
     Json::Value config = pick(configs);
     config[pick(config.getMemberNames())] = pick_value();
     try {
-      const Model model = models::read_config(models::JsonField::parse(json_text(config), "config.json"));
+      const Model model =
+          models::read_config(models::JsonField::parse(json_text(config), "config.json")).model;
       const LayerSpec spec(model.first_moe_layer().block.experts);
       RC_ASSERT(spec->top_k <= spec->experts);
     } catch (const InvalidInput& error) {
