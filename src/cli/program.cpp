@@ -91,6 +91,12 @@ void Command::option(const Argument& argument, std::vector<std::int64_t>& values
   });
 }
 
+void Command::paths(const Argument& argument, std::vector<std::string>& values) const {
+  add_list(*app_, argument, "PATH", [&values](const std::vector<std::string>& texts) {
+    values = texts;
+  })->delimiter('\0');
+}
+
 void Command::flag(const Argument& argument, bool& value) const {
   app_->add_flag(argument.name, value, argument.help);
 }
@@ -103,7 +109,16 @@ Program::Program() : app_(std::make_unique<CLI::App>("A fast mixture-of-experts 
 Program::~Program() = default;
 
 Command Program::add(const std::string& name, const std::string& summary, std::function<ExitCode()> action) {
-  CLI::App* command = app_->add_subcommand(name, summary);
+  return add(Command(app_.get()), name, summary, std::move(action));
+}
+
+Command Program::add_group(const std::string& name, const std::string& summary) {
+  return Command(app_->add_subcommand(name, summary)->require_subcommand(1));
+}
+
+Command Program::add(const Command& group, const std::string& name, const std::string& summary,
+                     std::function<ExitCode()> action) {
+  CLI::App* command = group.app_->add_subcommand(name, summary);
   command->callback([this, action = std::move(action)] { chosen_ = action; });
   return Command(command);
 }

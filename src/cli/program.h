@@ -34,6 +34,8 @@ class Command {
   // Lists are separated by commas.
   void option(const Argument& argument, std::vector<std::string>& values) const;
   void option(const Argument& argument, std::vector<std::int64_t>& values) const;
+  // A list that is not split at commas.
+  void paths(const Argument& argument, std::vector<std::string>& values) const;
   void flag(const Argument& argument, bool& value) const;
 
  private:
@@ -53,6 +55,10 @@ class Program {
   // `action` runs once the arguments are parsed. If it throws, the message goes to standard error;
   // InvalidInput and Unsupported then exit with `bad_input`, and anything else with `check_failed`.
   Command add(const std::string& name, const std::string& summary, std::function<ExitCode()> action);
+  // A subcommand that only holds others, which the next function adds.
+  Command add_group(const std::string& name, const std::string& summary);
+  Command add(const Command& group, const std::string& name, const std::string& summary,
+              std::function<ExitCode()> action);
   ExitCode run(int argc, const char* const* argv);
 
  private:

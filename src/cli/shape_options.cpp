@@ -1,8 +1,11 @@
 #include "cli/shape_options.h"
 
+#include <fmt/format.h>
+
 namespace moekit::cli {
 
 void ShapeOptions::add_to(const Command& command) {
+  const std::string usual_tokens = tokens.empty() ? "all" : fmt::format("{}", fmt::join(tokens, ","));
   command.option({"--model", "A preset (see `moekit models`), or a config.json; other options override it"},
                  shape.model);
   command.option({"--experts", "Routed experts, on all ranks"}, shape.experts);
@@ -25,7 +28,8 @@ void ShapeOptions::add_to(const Command& command) {
                  shape.activation);
   command.option({"--layout", "default, transposed, interleaved or transposed_interleaved"}, shape.layout);
   command.flag({"--bias", "Add biases to both GEMMs"}, shape.bias);
-  command.option({"--tokens", "Token counts, separated by commas (default: 1,8,64,512)"}, tokens);
+  command.option({"--tokens", fmt::format("Token counts, separated by commas (default: {})", usual_tokens)},
+                 tokens);
   command.option({"--device", "cpu, cuda or cuda:N (default: the first GPU, or else the CPU)"}, device_name);
 }
 
