@@ -18,7 +18,7 @@ set(package_dir ${CMAKE_CURRENT_BINARY_DIR}/moekit)
 file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cpp)
 nanobind_add_module(moekit_python NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 set_target_properties(moekit_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package_dir})
-target_link_libraries(moekit_python PRIVATE moekit_internal)
+target_link_libraries(moekit_python PRIVATE moekit_internal OpenMP::OpenMP_CXX)
 target_compile_definitions(moekit_python PRIVATE MOEKIT_VERSION="${PROJECT_VERSION}")
 # Keeps our static CUDA runtime apart from the one that PyTorch loads.
 target_link_options(moekit_python PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)

@@ -9,6 +9,7 @@
 
 #include "bind.h"
 #include "layer/weight_check.h"
+#include "packed.h"
 #include "quantized_weights.h"
 
 namespace moekit::python {
@@ -53,15 +54,12 @@ class PlainMatrices {
   }
 
   void quantize_from(const Array& weight, std::uintptr_t stream, int threads) const {
-    // Python allocated them, for us to write.
-    const auto writable = [](const TensorView& view) {
-      return MutableTensorView(const_cast<void*>(view.data), view);
-    };
-    const Projection& result = matrices_.projection;
-    quantize(arguments_.device(), matrices_.format, arguments_.view("weight", weight),
-             {writable(result.weight), writable(result.scales), writable(result.zero_points),
-              writable(result.global_scales), result.grid},
+    quantize(arguments_.device(), matrices_.format, arguments_.view("weight", weight), writable(),
              {.stream = as_pointer(stream), .threads = threads});
+  }
+
+  void unpack_from(const Array& packed, int threads) const {
+    unpack(matrices_.format, arguments_.view("packed", packed), writable(), threads);
   }
 
   void dequantize_into(const Array& weight, std::uintptr_t stream, int threads) const {
@@ -75,6 +73,16 @@ class PlainMatrices {
   }
 
  private:
+  // Python allocated them, for us to write.
+  [[nodiscard]] QuantizedTensors writable() const {
+    const auto open = [](const TensorView& view) {
+      return MutableTensorView(const_cast<void*>(view.data), view);
+    };
+    const Projection& tensors = matrices_.projection;
+    return {open(tensors.weight), open(tensors.scales), open(tensors.zero_points),
+            open(tensors.global_scales), tensors.grid};
+  }
+
   Array values_;
   std::array<Array, 3> extras_;
   Arguments arguments_;
@@ -105,6 +113,7 @@ void bind_quantize(nb::module_& module) {
            "global_scales"_a.none())
       .def("quantize_from", &PlainMatrices::quantize_from, unlocked)
       .def("dequantize_into", &PlainMatrices::dequantize_into, unlocked)
+      .def("unpack_from", &PlainMatrices::unpack_from, unlocked)
       .def("pack_into", &PlainMatrices::pack_into, unlocked);
   module.def("quantized_layout", &layout_of);
   module.def("gpu_packed_bytes", &gpu_packed_bytes);

@@ -2,6 +2,7 @@
 
 #include "layer/check.h"
 #include "layer/projection.h"
+#include "packed.h"
 #include "stored_weights.h"
 
 namespace moekit::python {
@@ -101,12 +102,9 @@ ExpertWeights describe_quantized(const Arguments& arguments, const StoredWeights
     weights = {.gate = first.projection, .up = up.projection, .down = down.projection};
     if (fused_bias && weights.gate.bias.given()) split_bias(weights, fields, stored.order);
   } else if (fused) {
-    if (first.projection.packing != Packing::plain) {
-      fail(
-          "w_gate_up was packed for the GPU as one matrix, but gate and up must be packed apart; pass them "
-          "as a pair, as quantize((w_gate_up, w_down), format) returns them");
-    }
-    weights = ExpertWeights::fused(first.projection, down.projection, stored.order);
+    weights = first.projection.packing == Packing::plain
+                  ? ExpertWeights::fused(first.projection, down.projection, stored.order)
+                  : split_packed(first.projection, down.projection, fields.inter, stored.order);
   }
 
   weights.gate_up_input = transform_of(arguments, "gate_up_input", three_from(9), fields.experts);

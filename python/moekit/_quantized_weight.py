@@ -121,13 +121,7 @@ class QuantizedWeight(ExactBuffers):
     def _plain_layout(self) -> Tensors:
         """The plain tensors, on the meta device."""
         held = self._tensors.map(lambda tensor: tensor.to("meta"))
-        if not self._packed:
-            return held
-        _, usual = _storage.empty_expert(*self._geometry[:3], held.values.device)
-        usual = usual.map(
-            lambda tensor: tensor.expand(len(held.values), -1, -1) if tensor.dim() == 3 else tensor
-        )
-        return held._replace(values=usual.values, scales=usual.scales if held.scales is None else held.scales)
+        return _storage.plain_like(self._geometry, held) if self._packed else held
 
     def _copied_to(self, device: torch.device) -> Tensors:
         result = _storage.allocate(self._geometry, self.shape[0], self._plain_layout(), device)

@@ -114,5 +114,16 @@ def place(geometry: Geometry, plain: Tensors, device: torch.device) -> Tensors:
 
 
 def unpack(geometry: Geometry, packed: Tensors) -> Tensors:
-    """The plain tensors, on the CPU."""
-    raise NotImplementedError("weights that are packed for a GPU cannot be unpacked")
+    """One expert's plain tensors, on the CPU."""
+    packed = packed.map(Tensor.cpu)
+    plain = plain_like(geometry, packed)
+    geometry.checked(plain).unpack_from(capsule(packed.values), torch.get_num_threads())
+    return plain
+
+
+def plain_like(geometry: Geometry, packed: Tensors) -> Tensors:
+    """`packed`, with room in place of the tensors that packing merged."""
+    values = packed.values
+    _, usual = empty_expert(geometry.format, geometry.outputs, geometry.inputs, torch.device("meta"))
+    room = usual.map(lambda tensor: tensor.new_empty((len(values), *tensor.shape[1:]), device=values.device))
+    return packed._replace(values=room.values, scales=room.scales if packed.scales is None else packed.scales)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import moekit
 from plain_torch import random_layer
-from quantized_torch import FORMATS, decode, dequantized
+from quantized_torch import FORMATS, decode
 
 BLOCKS = {
     "fp8": (128, 128),
@@ -171,6 +171,15 @@ def test_every_way_to_the_gpu_and_back_gives_the_same_weights(format):
 
 
 @pytest.mark.gpu
+def test_every_nvfp4_scale_survives_packing():
+    codes = torch.randint(256, (1, 128, 16), dtype=torch.uint8)
+    scales = torch.arange(256, dtype=torch.uint8).view(1, 128, 2)
+    scales = scales.masked_fill(scales % 128 == 127, 0).view(torch.float8_e4m3fn)
+    host = moekit.QuantizedWeight(codes, scales, "nvfp4", global_scales=torch.tensor([0.3]))
+    assert_same(copy.deepcopy(host).cuda(), host)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("format", ["fp8", "mxfp4", "nvfp4", "int4"])
 def test_peak_memory_stays_near_the_result(format):
     plain = random_layer("cuda", torch.bfloat16, experts=8, hidden=512, inter=256)[1:3]
@@ -203,7 +212,6 @@ def test_quantize_refuses(change, message):
 
 def test_a_weight_that_is_not_finite_is_named(device):
     weights = random_layer(device)[1:3]
-    dequantized(*moekit.quantize(weights, "mxfp4"))
     weights[0][4, 40, 0] = torch.inf
     with pytest.raises(ValueError, match="quantize: up: expert 4: the weight must be finite"):
         moekit.quantize(weights, "mxfp4")

@@ -86,6 +86,15 @@ def test_gate_and_up_in_one_weight(format, device):
     )
 
 
+@pytest.mark.gpu
+def test_a_packed_weight_that_cannot_be_halved_is_refused():
+    x, w_gate_up, w_down, *routing = random_layer("cuda", inter=48)
+    with pytest.raises(ValueError, match="pass gate and up as a pair"):
+        moekit.fused_experts(
+            x, moekit.quantize(w_gate_up, "mxfp4"), moekit.quantize(w_down, "mxfp4"), *routing
+        )
+
+
 def test_every_form_of_the_bias(device):
     layer, twin = quantized_layer("mxfp4", device)
     gate, up = torch.randn(2, 6, 128).to(device)
