@@ -42,7 +42,7 @@ class Experts(nn.Module):
                 nn.init.uniform_(bias, -bound, bound)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, **options: Any) -> Tensor:
-        options |= {"b_gate_up": self.b_gate_up, "b_down": self.b_down}
+        options["b_gate_up"], options["b_down"] = self.b_gate_up, self.b_down
         if self.quantized is not None:
             return self.quantized.forward(x, topk_ids, topk_weights, self.activation, **options)
         return fused_experts(

@@ -39,6 +39,7 @@ class Fp8Scheme:
     block: tuple | None = (128, 128)
     e8m0: bool = False
     inter: int = 128
+    fused: bool = False
 
     def encode(self, weight, expert):
         """The values, the scales and what they stand for."""
@@ -56,7 +57,9 @@ class Fp8Scheme:
 
     def write(self, folder):
         """Writes the checkpoint, and returns the plain model that it stands for."""
-        tiny_model("qwen3_moe", moe_intermediate_size=self.inter, num_experts=4).save_pretrained(folder)
+        tiny_model("qwen3_moe", moe_intermediate_size=self.inter, num_experts=4).save_pretrained(
+            folder, save_original_format=not self.fused
+        )
         plain = load_file(folder / "model.safetensors")
         stored = dict(plain)
         static = self.input_format == "fp8_static"
@@ -65,6 +68,9 @@ class Fp8Scheme:
             stored[name], stored[f"{name}_scale_inv"], plain[name] = self.encode(plain[name], expert)
             if static and not expert:
                 stored[name.replace("weight", "activation_scale")] = torch.tensor(0.02)
+        for name in [name for name in plain if name.endswith("_proj")]:
+            parts = zip(*(self.encode(matrix, True) for matrix in plain[name]), strict=True)
+            stored[name], stored[f"{name}_scale_inv"], plain[name] = map(torch.stack, parts)
         if static:
             prefix = "model.layers.1.mlp.experts"
             stored[f"{prefix}.gate_up_proj_activation_scale"] = torch.full((4,), 0.01)
@@ -88,7 +94,10 @@ class Fp8Scheme:
 SCHEMES = {
     "blocks": Fp8Scheme("fp8", "fp8_block"),
     "partial blocks": Fp8Scheme("fp8", "fp8_block", inter=192),
+    "nearly whole blocks": Fp8Scheme("fp8", "fp8_block", inter=224),
+    "one grid over gate and up": Fp8Scheme("fp8", "fp8_block", inter=224, fused=True),
     "e8m0 scales": Fp8Scheme("fp8", "fp8_block_e8m0", e8m0=True),
+    "other blocks": Fp8Scheme("fp8", "plain", block=(64, 64)),
     "per tensor": Fp8Scheme("fp8_tensor", "fp8_token", block=None),
     "static": Fp8Scheme("fp8_tensor", "fp8_static", block=None),
     "mxfp8": Fp8Scheme("mxfp8", "mxfp8", block=(1, 32), e8m0=True),
@@ -102,13 +111,14 @@ def test_an_fp8_checkpoint_runs_as_it_is_stored(scheme, device, tmp_path, layers
     model = load(tmp_path, experts_implementation="moekit").to(device)
     experts, plain_experts = (moe_block(each, "qwen3_moe").experts for each in (model, plain))
     held = experts.quantized
-    weights = dequantized((held.gate, held.up), held.down)
+    weights = dequantized(held.up if scheme.fused else (held.gate, held.up), held.down)
     assert torch.equal(weights[0].cpu(), plain_experts.gate_up_proj)
     assert not list(experts.parameters())
 
     x, ids, routing = torch.randn(33, 64), torch.randint(4, (33, 2)), torch.rand(33, 2)
     y = experts(x.to(device), ids.to(device), routing.to(device))
-    assert layers_run[0].endswith(f"{scheme.format} weights, fp32 io, {scheme.input_format} inputs")
+    inputs = "" if scheme.input_format == "plain" else f", {scheme.input_format} inputs"
+    assert layers_run[0].endswith(f"{scheme.format} weights, fp32 io{inputs}")
     assert f"({scheme.format} as " in moekit.last_kernel()
     transforms = (None, None)
     if scheme.input_format == "fp8_static":
@@ -116,7 +126,7 @@ def test_an_fp8_checkpoint_runs_as_it_is_stored(scheme, device, tmp_path, layers
     expected = quantized_experts(x, *weights, ids, routing, scheme.input_format, transforms)
     assert row_errors(y, expected).median() < ERROR_LIMITS[torch.bfloat16]
 
-    assert moekit.patch(model, input_format="plain") == 1
+    assert moekit.patch(model, input_format="plain") == bool(inputs)
     assert row_errors(logits_of(model), logits_of(plain)).max() < FP32_LOGIT_ERROR
 
 

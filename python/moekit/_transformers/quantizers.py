@@ -3,10 +3,12 @@
 transformers' own need kernels from its hub, and without them dequantise the whole model or fail.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import nn
 from transformers.integrations.finegrained_fp8 import FP8Linear
 from transformers.quantizers.auto import AutoHfQuantizer
@@ -39,6 +41,19 @@ def quantizer_for(config: Any, stored: Any, given: Any) -> HfQuantizer | None:
 class _Fp8Quantizer(FineGrainedFP8HfQuantizer):
     def validate_environment(self, *_args: Any, device_map: Any = None, **_kwargs: Any) -> None:
         _refuse_offloading(device_map)
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        super()._process_model_before_weight_loading(model, **kwargs)
+        if _stores_gate_and_up_together(kwargs.get("checkpoint_files") or ()):
+            return
+        # transformers sizes the scales for one grid over gate and up, but joins a grid for each.
+        for module in filter(holds_fp8_or_fp4, model.modules()):
+            if module.has_gate and module.block_size and module.gate_up_proj.dtype == torch.float8_e4m3fn:
+                experts, _, columns = module.gate_up_proj_scale_inv.shape
+                rows = 2 * math.ceil(module.intermediate_dim / module.block_size[0])
+                scales = module.gate_up_proj_scale_inv.new_empty((experts, rows, columns))
+                module.gate_up_proj_scale_inv = nn.Parameter(scales, requires_grad=False)
+                module._moekit_grid_for_each_half = True
 
     def _process_model_after_weight_loading(self, model: Any, **_kwargs: Any) -> Any:
         super()._process_model_after_weight_loading(model)  # type: ignore[no-untyped-call]
@@ -93,6 +108,14 @@ class _Mxfp4Quantizer(HfQuantizer):
                 _take_over(name, module, read_mxfp4_experts)
         forbid_saving(model)
         return model
+
+
+def _stores_gate_and_up_together(files: Iterable[str]) -> bool:
+    for file in filter(lambda name: str(name).endswith(".safetensors"), files):
+        with safe_open(file, "pt") as tensors:
+            if any(name.endswith("gate_up_proj_scale_inv") for name in tensors.offset_keys()):
+                return True
+    return False
 
 
 def _take_over(name: str, module: nn.Module, read: Callable[[Any], QuantizedExperts]) -> None:

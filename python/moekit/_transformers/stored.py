@@ -1,5 +1,6 @@
 """Reads the experts modules whose weights came quantised from a checkpoint."""
 
+import math
 from typing import Any
 
 import torch
@@ -24,14 +25,9 @@ def read_fp8_experts(module: Any) -> QuantizedExperts:
 
     first = first_name(module)
     values, scales = getattr(module, first), getattr(module, f"{first}_scale_inv")
-    if module.block_size is None and values.dtype == torch.float8_e4m3fn:
-        scales = scales.reshape(len(values), -1, 1)
-    # Checkpoints quantise gate and up apart, and transformers then joins their scales, even if a half ends
-    # within a block.
-    block_rows = values.shape[1] if module.block_size is None else module.block_size[0]
-    half_rows = values.shape[1] // 2
     w_gate_up: Any
-    if module.has_gate and scales.shape[1] in (2 * half_rows, 2 * -(-half_rows // block_rows)):
+    if module.has_gate and _halves_have_own_scales(module, values, scales):
+        scales = scales if scales.dim() == 3 else scales.reshape(len(values), -1)
         w_gate_up = tuple(map(weight, values.chunk(2, 1), scales.chunk(2, 1)))
     else:
         w_gate_up = weight(values, scales)
@@ -63,6 +59,15 @@ def fp8_weight(values: Tensor, scales: Tensor, block: tuple[int, int] | None) ->
     if tuple(block) == (1, 32) and scales.dtype == torch.float8_e8m0fnu:
         return QuantizedWeight(values, scales, "mxfp8")
     return QuantizedWeight(values, scales, "fp8", block=(block[0], block[1]))
+
+
+def _halves_have_own_scales(module: Any, values: Tensor, scales: Tensor) -> bool:
+    if values.dtype != torch.float8_e4m3fn or hasattr(module, "_moekit_grid_for_each_half"):
+        return True
+    if module.block_size is None:
+        return scales.numel() == 2 * len(values)
+    # transformers 5.17 loads two grids without our help, and only their size shows it.
+    return bool(scales.shape[1] > math.ceil(values.shape[1] / module.block_size[0]))
 
 
 def _as_e8m0(scales: Tensor) -> Tensor:

@@ -53,10 +53,10 @@ def run_experts(
     activation = activation_of(module)
     has_bias = getattr(module, "has_bias", False)
     if has_bias:
-        options |= {
-            "b_gate_up": getattr(module, f"{first_name(module)}_bias"),
-            "b_down": module.down_proj_bias,
-        }
+        options["b_gate_up"], options["b_down"] = (
+            getattr(module, f"{first_name(module)}_bias"),
+            module.down_proj_bias,
+        )
     if quantized is None:
         quantized = quantized_weights(module)
     # Under autocast the hidden states may have another type than the parameters.
