@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "cpu/exact_quantized_product.h"
 #include "cpu/targets_here.h"
 #include "moekit/error.h"
 #include "moekit/reference.h"
@@ -69,22 +70,50 @@ TEST(CpuBackend, NamesTheSlowerKernelForOtherStrides) {
               testing::ThrowsMessage<Unsupported>(testing::HasSubstr("cpu.strided")));
 }
 
+void expect_the_same_bits_however_cut(const LayerCase& setup) {
+  LayerData data = LayerData::drawn(setup);
+  for (const cpu::Target target : targets_here()) {
+    SCOPED_TRACE(tactic_of(target) + ", " + setup.describe());
+    const Plan plan(data.spec(), data.device, {.max_tokens = 15, .tactic = tactic_of(target)});
+    const std::vector<double> whole = output_of(plan, data, 15, 1);
+    EXPECT_EQ(output_of(plan, data, 15, 7), whole);
+    EXPECT_EQ(output_of(plan, data, 5, 2), whole);
+    EXPECT_EQ(output_of(plan, data, 1, 2), whole);
+  }
+}
+
 // In fp32, where no later rounding hides a change in the order of a sum.
 TEST(CpuBackend, ATokensBitsDependOnNeitherTheThreadsNorTheBatch) {
   for (const Layout& layout : kStoredLayouts) {
-    LayerData data = LayerData::drawn(
+    expect_the_same_bits_however_cut(
         {.layer = {.experts = 2, .top_k = 2, .hidden = 840, .inter = 20, .format = Format::fp32},
          .tokens = 15,
          .layout = layout,
          .biases = Biases::both});
-    for (const cpu::Target target : targets_here()) {
-      SCOPED_TRACE(tactic_of(target) + ", " + std::string(layout.name));
-      const Plan plan(data.spec(), data.device, {.max_tokens = 15, .tactic = tactic_of(target)});
-      const std::vector<double> whole = output_of(plan, data, 15, 1);
-      EXPECT_EQ(output_of(plan, data, 15, 7), whole);
-      EXPECT_EQ(output_of(plan, data, 5, 2), whole);
-      EXPECT_EQ(output_of(plan, data, 1, 2), whole);
-    }
+  }
+}
+
+// A few tokens decode weights in registers, and more expand them first.
+TEST(CpuBackend, QuantisedBitsDependOnNeitherTheThreadsNorTheBatch) {
+  const LayerCase setup{.layer = {.experts = 2, .top_k = 2, .hidden = 840, .inter = 32}, .tokens = 15};
+  for (const Format format : quantized_formats()) {
+    expect_the_same_bits_however_cut(setup.in({format, input_formats_for(format).back()}, DType::fp32));
+  }
+}
+
+TEST(CpuBackend, AnInputOrderOutsideTheRowGivesNan) {
+  LayerCase setup{.layer = {.experts = 1, .top_k = 1, .hidden = 32, .inter = 32, .transforms_inputs = true},
+                  .tokens = 1,
+                  .quantized = {.order = true}};
+  LayerData data = LayerData::drawn(setup.in({Format::int4, InputFormat::plain}));
+  const Plan plan(data.spec(), data.device, {.max_tokens = 1});
+  const Buffer workspace(data.device, plan.workspace_bytes());
+  for (const std::int32_t outside : {-1, 32}) {
+    ExpertWeights weights = data.weights();
+    weights.gate_up_input.order = {&outside, DType::int32, {1, 32}, {0, 0}};
+    data.y.fill(0);
+    plan.run(weights, data.batch(), {.workspace = workspace.data()});
+    EXPECT_THAT(data.y.values(), testing::Each(testing::IsNan()));
   }
 }
 

@@ -1,16 +1,15 @@
 #include "cpu/exact_product.h"
 
 #include <fmt/core.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <limits>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <vector>
 
+#include "cpu/fenced_bytes.h"
 #include "cpu/targets_here.h"
-#include "layer/integer.h"
 #include "layer/noise.h"
 #include "layer/scalar.h"
 
@@ -24,23 +23,13 @@ class FencedMatrix {
       : view_(nullptr, type, {rows, columns}), values_(view_.elements()) {
     if (layout == cpu::Layout::outputs_adjacent) view_.strides = {1, rows};
     if (layout == cpu::Layout::strided) view_.strides = {std::int64_t{2} * columns, 2};
-    const std::size_t bytes =
-        ((rows - 1) * view_.strides[0] + (columns - 1) * view_.strides[1] + 1) * size_of(type);
-    const auto page = static_cast<std::size_t>(getpagesize());
-    mapped_ = round_up(bytes, page) + page;
-    pages_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    std::byte* fence = static_cast<std::byte*>(pages_) + mapped_ - page;
-    mprotect(fence, page, PROT_NONE);
-    view_.data = fence - bytes;
+    view_.data = memory_.emplace(view_).data();
     for (std::int64_t index = 0; index < view_.elements(); ++index) {
       values_[index] = static_cast<int>(noise::bits(seed, index) % 16) - 8;
       store_float(cpu::address(view_, index / columns, index % columns), type, 0,
                   static_cast<float>(values_[index]));
     }
   }
-  FencedMatrix(const FencedMatrix&) = delete;
-  FencedMatrix& operator=(const FencedMatrix&) = delete;
-  ~FencedMatrix() { munmap(pages_, mapped_); }
 
   [[nodiscard]] TensorView view() const { return view_; }
   [[nodiscard]] const int* row(int index) const { return values_.data() + index * view_.shape[1]; }
@@ -48,8 +37,7 @@ class FencedMatrix {
  private:
   MutableTensorView view_;
   std::vector<int> values_;
-  void* pages_;
-  std::size_t mapped_;
+  std::optional<FencedBytes> memory_;
 };
 
 }  // namespace

@@ -4,14 +4,24 @@
 #include <sstream>
 
 #include "cpu/exact_product.h"
+#include "cpu/exact_quantized_product.h"
 
 namespace moekit::test {
 namespace {
 
 int up_to(int highest) { return *rc::gen::inRange(1, highest + 1); }
 
+template <typename Property>
+void expect_to_hold(const Property& property) {
+  const auto result = rc::detail::checkTestable(property, rc::detail::TestMetadata{},
+                                                rc::detail::TestParams{.seed = 1, .maxSuccess = 200});
+  std::ostringstream message;
+  rc::detail::printResultMessage(result, message);
+  EXPECT_TRUE(result.template is<rc::detail::SuccessResult>()) << message.str();
+}
+
 TEST(ProductProperty, AnyShapeGivesExactSums) {
-  const auto property = [] {
+  expect_to_hold([] {
     const auto types = rc::gen::element(DType::fp32, DType::fp16, DType::bf16);
     const bool deep = *rc::gen::arbitrary<bool>();
     const ProductCase setup{.weight_type = *types,
@@ -22,12 +32,29 @@ TEST(ProductProperty, AnyShapeGivesExactSums) {
                             .outputs = up_to(deep ? 80 : cpu::kMaxProductOutputs),
                             .inputs = up_to(deep ? 4000 : 200)};
     RC_ASSERT(fault_in_product(setup) == "");
-  };
-  const auto result = rc::detail::checkTestable(property, rc::detail::TestMetadata{},
-                                                rc::detail::TestParams{.seed = 1, .maxSuccess = 200});
-  std::ostringstream message;
-  rc::detail::printResultMessage(result, message);
-  EXPECT_TRUE(result.is<rc::detail::SuccessResult>()) << message.str();
+  });
+}
+
+TEST(ProductProperty, AnyQuantisedShapeAndGridGivesExactSums) {
+  expect_to_hold([] {
+    const bool deep = *rc::gen::arbitrary<bool>();
+    QuantizedCase setup{
+        .format = *rc::gen::elementOf(quantized_formats()),
+        .tokens = up_to(*rc::gen::element(cpu::kTileTokens, cpu::kMaxProductTokens)),
+        .outputs = up_to(deep ? 50 : 300),
+        .inputs = *rc::gen::arbitrary<bool>() ? up_to(deep ? 4000 : 200) : 32 * up_to(deep ? 125 : 6),
+        .transposed_codes = up_to(5) == 5,
+        .transposed_scales = *rc::gen::arbitrary<bool>()};
+    if (setup.format == Format::fp8 || setup.format == Format::int8 || setup.format == Format::int4) {
+      ScaleGrid& grid = setup.grid.emplace();
+      grid.rows = setup.format == Format::fp8 ? up_to(40) : 1;
+      grid.row_offset = up_to(grid.rows) - 1;
+      const int unit = *rc::gen::element(1, 32);
+      grid.columns = unit * up_to(unit == 1 ? 70 : 5);
+      grid.column_offset = unit * (up_to(grid.columns / unit) - 1);
+    }
+    RC_ASSERT(fault_in_quantized_product(setup) == "");
+  });
 }
 
 }  // namespace

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "moekit/format.h"
+#include "moekit/weights.h"
+
+namespace moekit::test {
+
+struct QuantizedCase {
+  Format format = Format::mxfp4;
+  int tokens = 1;
+  int outputs = 1;
+  int inputs = 1;
+  // By default the format's usual one.
+  std::optional<ScaleGrid> grid{};
+  bool transposed_codes = false;
+  bool transposed_scales = false;
+};
+
+std::vector<Format> quantized_formats();
+
+// As fault_in_product, with codes, scales and zero points whose sums are exact in any order.
+std::string fault_in_quantized_product(const QuantizedCase& setup);
+
+}  // namespace moekit::test
