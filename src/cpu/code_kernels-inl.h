@@ -37,9 +37,10 @@ template <CodeFormat Format>
 class CodeKernelsFor {
  public:
   static constexpr CodeKernels table() {
-    CodeKernels kernels{{}, expand, arrange, Format::kFactor};
+    CodeKernels kernels{{}, nullptr, expand, arrange, Format::kFactor};
     if constexpr (kLanes > 1) {
       kernels.multiply = {multiply<1>, multiply<2>, multiply<3>, multiply<4>, multiply<5>, multiply<6>};
+      kernels.multiply_and_expand = multiply<kTileTokens, true>;
     }
     return kernels;
   }
@@ -54,7 +55,12 @@ class CodeKernelsFor {
     return rows;
   }
 
-  template <int kTokens>
+  static HWY_INLINE void store(const ChunkFloats& weights, float* to) {
+    MOEKIT_UNROLL for (int vector = 0; vector < kChunkVectors; ++vector)
+        hn::Store(weights[vector], kFloats, to + vector * kLanes);
+  }
+
+  template <int kTokens, bool kKeeps = false>
   static HWY_NOINLINE void multiply(const CodeTile& shared, const float* panel, float* out) {
     constexpr int kRows = rows_at_once(kTokens);
     constexpr bool kHoldsInputs = kTokens * (kRows + kChunkVectors) + kSpare <= kRegisters;
@@ -77,6 +83,7 @@ class CodeKernelsFor {
           const std::int64_t scale = (first_row + row) * tile.scales.stride + group;
           ChunkFloats weights;
           Format::decode(tile, codes + row * tile.row_stride, {scale, scale + 1}, weights);
+          if (kKeeps) store(weights, tile.expanded + (first_row + row) * kDotDepth + (inputs - panel));
           MOEKIT_UNROLL for (int vector = 0; vector < kChunkVectors; ++vector) {
             MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
               const float* x = inputs + token * kDotDepth + vector * kLanes;
@@ -98,8 +105,9 @@ class CodeKernelsFor {
     }
   }
 
-  static void expand(const CodeTile& shared, int rows, float* to) {
+  static void expand(const CodeTile& shared, int rows) {
     const CodeTile tile = shared;
+    float* to = tile.expanded;
     const int chunks = ceil_div(tile.inputs, kChunk);
     for (int row = 0; row < rows; ++row, to += kDotDepth) {
       const std::uint8_t* codes = tile.codes + row * tile.row_stride;
@@ -111,9 +119,7 @@ class CodeKernelsFor {
         const std::int64_t scale = row * tile.scales.stride + tile.chunks[chunk].group;
         ChunkFloats weights;
         Format::decode(tile, codes + chunk * Format::kChunkBytes, {scale, scale + 1}, weights);
-        MOEKIT_UNROLL for (int vector = 0; vector < kChunkVectors; ++vector) {
-          hn::Store(weights[vector], kFloats, to + chunk * kChunk + vector * kLanes);
-        }
+        store(weights, to + chunk * kChunk);
       }
     }
   }

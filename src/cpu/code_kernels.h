@@ -43,6 +43,8 @@ struct CodeTile {
   int group_offset;
   // Where the codes of a later tile start. An integer, since that tile may reach past the tensor.
   std::uintptr_t ahead;
+  // Where its rows go as fp32, kDotDepth apart, if they are expanded.
+  float* expanded;
 };
 
 struct CodeKernels {
@@ -51,8 +53,10 @@ struct CodeKernels {
   // Adds the products of kTileRows rows of regular chunks to `sums`, for 1, 2 … tokens, with the same bits as
   // kMultiplyExpanded. Null where expanding is faster.
   std::array<Multiply, kTileTokens> multiply;
-  // Writes rows of any chunks as fp32, kDotDepth apart, with zeros to the end of the last chunk.
-  void (*expand)(const CodeTile& tile, int rows, float* to);
+  // The same for kTileTokens tokens, which hide the cost of expanding the rows as well.
+  Multiply multiply_and_expand;
+  // Expands rows of any chunks, with zeros to the end of the last chunk.
+  void (*expand)(const CodeTile& tile, int rows);
   // Puts whole chunks of a token's inputs in the order in which weights are decoded.
   void (*arrange)(float* inputs, int count);
   // Decoded weights are smaller than the true ones by this factor.

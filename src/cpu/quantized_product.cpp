@@ -24,9 +24,8 @@ const CodeKernels& kernels_for(Target target, Format format) {
 }
 
 // Takes the inputs in spans, for which the tokens are packed once; a span in blocks of rows, each of which
-// prefetches the next; and a block in tiles, whose depth suits L1. For a few tokens a tile's codes are
-// decoded in registers. For more they are expanded once, and serve several passes. Both ways give the same
-// bits.
+// prefetches the next; and a block in tiles, whose depth suits L1. The first pass over a tile decodes it in
+// registers. If more tokens wait, it also keeps the weights for their passes. Both give the same bits.
 class QuantizedProduct {
  public:
   QuantizedProduct(Target target, const QuantizedMatrix& weights, const TokenRows& tokens, float* sums)
@@ -38,7 +37,8 @@ class QuantizedProduct {
         grid_(weights.projection.grid),
         tokens_(tokens),
         sums_(sums),
-        direct_(tokens.count <= kTileTokens ? kernels_.multiply[tokens.count - 1] : nullptr) {}
+        first_pass_(tokens.count <= kTileTokens ? kernels_.multiply[tokens.count - 1]
+                                                : kernels_.multiply_and_expand) {}
 
   void run() {
     for (int token = 0; token < tokens_.count; ++token) {
@@ -82,10 +82,12 @@ class QuantizedProduct {
     return panel_.data() + std::ptrdiff_t{tile * tokens_.count + token} * kDotDepth;
   }
 
+  float* expanded_row(int row) { return expanded_.data() + std::ptrdiff_t{row} * kDotDepth; }
+
   void run_span(const Span& span) {
     const int start = static_cast<int>(span.first) + grid_.column_offset;
     const int groups = ceil_div(start % grid_.columns + span.inputs, grid_.columns);
-    const int wanted_rows = direct_ == nullptr ? kBlockRows : kBytesAhead / bytes_of(span.inputs);
+    const int wanted_rows = tokens_.count > kTileTokens ? kBlockRows : kBytesAhead / bytes_of(span.inputs);
     const int block_rows =
         std::min(std::clamp(wanted_rows, 2 * kTileRows, kBlockRows), ScaleReader::kCapacity / groups) /
         kTileRows * kTileRows;
@@ -111,12 +113,15 @@ class QuantizedProduct {
                              .inputs = std::min(depth_, span.inputs - input),
                              .group_size = grid_.columns,
                              .group_offset = start + input,
-                             .ahead = 0};
-        if (direct_ != nullptr && regular_[tile] && block.rows % kTileRows == 0) {
-          decode_in_registers(codes, block, rows_ahead, tile);
-        } else {
-          expand_and_multiply(codes, block, rows_ahead, tile);
+                             .ahead = 0,
+                             .expanded = expanded_row(0)};
+        if (first_pass_ == nullptr || !regular_[tile] || block.rows % kTileRows != 0) {
+          expand(codes, block.rows);
+          multiply_expanded(0, block, tile, codes.inputs);
+          continue;
         }
+        run_first_pass(codes, block, rows_ahead, tile);
+        if (tokens_.count > kTileTokens) multiply_expanded(kTileTokens, block, tile, codes.inputs);
       }
     }
   }
@@ -162,45 +167,41 @@ class QuantizedProduct {
     }
   }
 
-  void decode_in_registers(CodeTile codes, const ScaleReader::Block& block, int rows_ahead, int tile) {
+  void run_first_pass(CodeTile codes, const ScaleReader::Block& block, int rows_ahead, int tile) {
     const std::int64_t scale_bytes = is_float(weights_.projection.scales.dtype) ? sizeof(float) : 1;
     const std::int64_t scale_step = kTileRows * codes.scales.stride;
     for (int row = 0; row < block.rows; row += kTileRows) {
       // With nothing left to fetch, it prefetches what it is reading.
       codes.ahead = reinterpret_cast<std::uintptr_t>(codes.codes) +
                     (row < rows_ahead ? block.rows * codes.row_stride : 0);
-      direct_(codes, panel_of(tile, 0), sums_ + block.first_row + row);
+      first_pass_(codes, panel_of(tile, 0), sums_ + block.first_row + row);
       if (row + kTileRows == block.rows) break;
       codes.codes += kTileRows * codes.row_stride;
+      codes.expanded = expanded_row(row + kTileRows);
       codes.scales.values = static_cast<const std::byte*>(codes.scales.values) + scale_step * scale_bytes;
       if (codes.scales.zero_points != nullptr) codes.scales.zero_points += scale_step;
     }
   }
 
-  void expand_and_multiply(const CodeTile& codes, const ScaleReader::Block& block, int rows_ahead, int tile) {
-    const int rows = round_up(block.rows, kTileRows);
-    kernels_.expand(codes, block.rows, expanded_.data());
-    std::fill(expanded_.data() + std::ptrdiff_t{block.rows} * kDotDepth,
-              expanded_.data() + std::ptrdiff_t{rows} * kDotDepth, 0.0F);
-    const int passes = ceil_div(tokens_.count, kTileTokens);
-    const int rows_per_call = ceil_div(kTileRows, passes);
-    int fetched = codes.byte_stride == 1 ? 0 : rows_ahead;
+  void expand(const CodeTile& codes, int rows) {
+    kernels_.expand(codes, rows);
+    std::fill(expanded_row(rows), expanded_row(round_up(rows, kTileRows)), 0.0F);
+  }
+
+  // For the tokens from `start` on.
+  void multiply_expanded(int start, const ScaleReader::Block& block, int tile, int inputs) {
+    const int count = tokens_.count - start;
+    const int passes = ceil_div(count, kTileTokens);
     for (int pass = 0; pass < passes; ++pass) {
-      const int first_token = tokens_.count * pass / passes;
-      const int tokens = tokens_.count * (pass + 1) / passes - first_token;
-      for (int row = 0; row < rows; row += kTileRows) {
-        for (const int end = std::min(fetched + rows_per_call, rows_ahead); fetched < end; ++fetched) {
-          const std::uint8_t* next = codes.codes + (block.rows + fetched) * codes.row_stride;
-          for (int byte = 0; byte < bytes_of(codes.inputs); byte += kCacheLine) {
-            __builtin_prefetch(next + byte, 0, 2);
-          }
-        }
+      const int first = start + count * pass / passes;
+      const int tokens = start + count * (pass + 1) / passes - first;
+      for (int row = 0; row < block.rows; row += kTileRows) {
         kMultiplyExpanded[static_cast<int>(target_)](
-            {.weights = expanded_.data() + std::ptrdiff_t{row} * kDotDepth,
-             .panel = panel_of(tile, first_token),
-             .sums = sums_ + std::ptrdiff_t{first_token} * kSumsStride + block.first_row + row,
+            {.weights = expanded_row(row),
+             .panel = panel_of(tile, first),
+             .sums = sums_ + std::ptrdiff_t{first} * kSumsStride + block.first_row + row,
              .tokens = tokens,
-             .depth = round_up(codes.inputs, kChunk)});
+             .depth = round_up(inputs, kChunk)});
       }
     }
   }
@@ -219,7 +220,7 @@ class QuantizedProduct {
   const ScaleGrid grid_;
   const TokenRows& tokens_;
   float* sums_;
-  CodeKernels::Multiply direct_;
+  CodeKernels::Multiply first_pass_;
   int depth_ = static_cast<int>(
       round_up(ceil_div(weights_.inputs, ceil_div(weights_.inputs, kDotDepth)), InputReader::kAlignment));
 };
