@@ -276,6 +276,7 @@ class BlockReader {
                              const MlpSizes& sizes) const {
     const MlpNames& storage = best_match(storages);
     Mlp mlp{role, storage, sizes, locate(storage, sizes), {}};
+    if (role == MlpRole::routed) matrices_.require_known_scheme(mlp.stored.experts.front().front());
     if (!matrices_.is_quantized(mlp.stored)) {
       mlp.plain_type = matrices_.open(mlp.stored.experts.front().front()).values().float_type();
     }

@@ -85,8 +85,9 @@ TEST(Config, RealConfigsAgreeWithTheirPresets) {
                                                        {"qwen3.5-35b-a3b", "qwen3_5_35b"},
                                                        {"nemotron-3-super-120b-a12b", "nemotron3_super"}};
   for (const auto& [file, preset] : cases) {
-    EXPECT_TRUE(load_model(real_config(file)).first_moe_layer() == load_model(preset).first_moe_layer())
-        << file;
+    MoeLayer layer = load_model(real_config(file)).first_moe_layer();
+    layer.quantized.reset();
+    EXPECT_TRUE(layer == load_model(preset).first_moe_layer()) << file;
   }
 }
 

@@ -446,9 +446,9 @@ def test_options_that_do_not_fit_are_refused(case, options, message, tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_unsupported_scheme_is_refused_by_name(settings, name, tmp_path):
-    layer = stored_as(layouts.gptq)
-    layer.save(tmp_path, settings)
-    assert f"config.json: weights quantised with {name} cannot be read" in layer.refusal(tmp_path)
+    for layer in (stored_as(layouts.gptq), Layer()):
+        layer.save(tmp_path, settings)
+        assert f"config.json: weights quantised with {name} cannot be read" in layer.refusal(tmp_path)
 
 
 def as_bytes(tensor):

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include <cmath>
+#include <tuple>
 
 #include "layer/scalar.h"
 #include "models/quantized/scales.h"
@@ -25,6 +25,10 @@ bool MatrixReader::is_quantized(const StoredMlp& mlp) const {
   return std::ranges::any_of(mlp.experts, [&](const std::vector<MatrixPlace>& places) {
     return std::ranges::any_of(places, [&](const MatrixPlace& place) { return is_quantized(place); });
   });
+}
+
+void MatrixReader::require_known_scheme(const MatrixPlace& place) const {
+  if (quantization_ != nullptr) std::ignore = quantization_->scheme_of(open(place).module());
 }
 
 Scheme MatrixReader::scheme_of(const MatrixPlace& place) const {

@@ -28,6 +28,8 @@ class MatrixReader {
   [[nodiscard]] bool is_quantized(const MatrixPlace& place) const;
   // Whether any of its matrices is.
   [[nodiscard]] bool is_quantized(const StoredMlp& mlp) const;
+  // Throws Unsupported if the config gives it a scheme that cannot be read, which its tensors may not show.
+  void require_known_scheme(const MatrixPlace& place) const;
   // For a plain matrix, one that reads it as it is.
   [[nodiscard]] Scheme scheme_of(const MatrixPlace& place) const;
 
