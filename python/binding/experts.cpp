@@ -51,8 +51,9 @@ struct ExpertsCall {
     });
   }
 
-  [[nodiscard]] std::string_view kernel() const {
-    return on_behalf_of(kFunction, [&] { return plan().tactic_for(weights, batch); });
+  [[nodiscard]] nb::tuple choice() const {
+    const TacticChoice choice = on_behalf_of(kFunction, [&] { return plan().explain(weights, batch); });
+    return nb::make_tuple(choice.kernel, name_of(choice.origin), choice.reason);
   }
 
   // A tactic that takes the spec may still refuse these strides.
@@ -153,7 +154,7 @@ void bind_experts(nb::module_& module) {
            [](const ExpertsCall& call) { return call.plan().workspace_bytes(call.batch.tokens()); })
       .def("run", &ExpertsCall::run, nb::call_guard<nb::gil_scoped_release>())
       .def("layer", [](const ExpertsCall& call) { return call.plan().spec().describe(); })
-      .def("kernel", &ExpertsCall::kernel)
+      .def("choice", &ExpertsCall::choice)
       .def("tactics", &ExpertsCall::tactics);
   nb::class_<QuantizedArguments>(module, "QuantizedArguments");
   module.def("quantized_arguments", &quantized_arguments);

@@ -79,6 +79,10 @@ class Explanation:
     """Its sizes, activation and weight format."""
     kernel: str
     """The tactic that would run."""
+    origin: str
+    """What chose it: "tuned", "cost_model" or "forced"."""
+    reason: str
+    """The row of a tuning table that chose it, or why none did."""
     workspace_bytes: int
     tactics: dict[str, str | None]
     """Every tactic for this kind of device, with the reason that it cannot run this call, or None."""
@@ -88,7 +92,7 @@ def explain(*args: Any, **kwargs: Any) -> Explanation:
     """Takes the arguments of `fused_experts`, and says how that call would run, without running it."""
     with torch.no_grad():
         call, _ = _experts_operator.prepare(*_operator_arguments(*args, **kwargs))
-    return Explanation(call.layer(), call.kernel(), call.workspace_bytes(), call.tactics())
+    return Explanation(call.layer(), *call.choice(), call.workspace_bytes(), call.tactics())
 
 
 def last_kernel() -> str | None:

@@ -142,7 +142,8 @@ std::string Shape::describe() const {
 Shape resolve(const ShapeRequest& given) {
   const Model model = given.model ? load_model(*given.model) : Model{};
   static constexpr MoeLayer kNoModel{};
-  const MoeLayer& layer = given.model ? model.first_moe_layer() : kNoModel;
+  const MoeLayer& layer =
+      given.model ? model.layer(given.layer.value_or(model.moe_layers().front())) : kNoModel;
   const ShapeRequest request = with_declared(given, layer.quantized);
   LayerFields fields = layer.block.experts;
   override_size("--experts", request.experts, kMaxExperts, fields.experts);

@@ -24,6 +24,8 @@ struct Layout {
 struct ShapeRequest {
   // A preset's name, a config.json or its folder.
   std::optional<std::string> model{};
+  // Which of its layers; by default the first that has experts.
+  std::optional<int> layer{};
   std::optional<std::int64_t> experts{};
   std::optional<std::int64_t> top_k{};
   std::optional<std::int64_t> hidden{};

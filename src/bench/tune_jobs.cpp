@@ -66,22 +66,13 @@ TuneJobs jobs_for(const ShapeRequest& request, const std::vector<std::int64_t>& 
   TuneJobs result{.jobs = {{resolve(request), buckets_of(tokens)}}, .untunable = {}};
   if (!request.model) return result;
   const Model model = load_model(*request.model);
-  std::vector<LayerFields> seen = {model.first_moe_layer().block.experts};
+  std::vector<MoeLayer> seen = {model.first_moe_layer()};
   for (const int index : model.moe_layers()) {
-    const LayerFields& fields = model.layer(index).block.experts;
-    if (std::ranges::count(seen, fields) > 0) continue;
-    seen.push_back(fields);
-    ShapeRequest layer = request;
-    layer.experts = request.experts.value_or(fields.experts);
-    layer.top_k = request.top_k.value_or(fields.top_k);
-    layer.hidden = request.hidden.value_or(fields.hidden);
-    layer.inter = request.inter.value_or(fields.inter);
-    layer.activation = request.activation.value_or(fields.activation.name());
-    if (!request.format && fields.format != seen.front().format) {
-      layer.format = name_of(fields.format);
-      layer.input_format = request.input_format.value_or(std::string(name_of(fields.input_format)));
-    }
-    const Shape shape = resolve(layer);
+    if (std::ranges::count(seen, model.layer(index)) > 0) continue;
+    seen.push_back(model.layer(index));
+    ShapeRequest of_layer = request;
+    of_layer.layer = index;
+    const Shape shape = resolve(of_layer);
     const auto is_same = [&](const TuneJob& job) { return job.shape.spec == shape.spec; };
     if (std::ranges::none_of(result.jobs, is_same)) result.jobs.push_back({shape, buckets_of(tokens)});
   }

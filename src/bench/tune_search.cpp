@@ -20,6 +20,7 @@ namespace {
 // One call is timed roughly: with its launch, and with whatever the cache held.
 constexpr double kScreeningRatio = 1.5;
 constexpr double kScreeningSlackUs = 30;
+constexpr double kCheapUs = 1000;
 
 // Once tiles are full, a tactic this far behind, and not catching up, will not win with more tokens.
 constexpr double kRetiringRatio = 2.5;
@@ -195,8 +196,8 @@ class TacticSearch::Bucket {
       }
       std::optional<double> time_us = check(index);
       if (!time_us) continue;
-      // A short call may have been held up, so it gets a second chance.
-      if (is_far_behind(*time_us, best_us_) && *time_us < 1e3 * search_.options_.duration_ms) {
+      // A first call may have been held up, so it is repeated where that is cheap or would decide.
+      if (*time_us < (is_far_behind(*time_us, best_us_) ? 1e3 * search_.options_.duration_ms : kCheapUs)) {
         time_us = std::min(*time_us, checks_[index](1).front());
       }
       screened_us_[index] = *time_us;

@@ -10,6 +10,7 @@
 #include "models/layer_input.h"
 #include "models/safetensors.h"
 #include "moekit/checkpoint.h"
+#include "plan/table_lookup.h"
 
 namespace moekit::cli {
 namespace {
@@ -60,7 +61,9 @@ ExitCode run(const RunArguments& arguments) {
   const std::int64_t tokens = batch.x.shape[0];
 
   const BlockPlan plan(block.spec, device,
-                       {.max_tokens = std::max<std::int64_t>(tokens, 1), .tactic = arguments.tactic});
+                       {.max_tokens = std::max<std::int64_t>(tokens, 1),
+                        .tactic = arguments.tactic,
+                        .tables = tables_of_model(arguments.folder)});
   const Buffer workspace(device, plan.workspace_bytes());
   const Buffer y(device, batch.x.elements() * size_of(batch.x.dtype));
   batch.y = {y.data(), batch.x};
