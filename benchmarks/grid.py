@@ -88,6 +88,8 @@ def run_shape(cells: Sequence[Cell], arguments: argparse.Namespace, output: Path
     for size, value in zip(SIZES, cells[0].sizes, strict=True):
         command += [f"--{size.replace('_', '-')}", str(value)]
     command += ["--tokens", ",".join(str(cell.tokens) for cell in cells), "--json", str(output)]
+    if not arguments.details:
+        command += ["--ceilings", "none", "--no-stages"]
     print(f"\n{cells[0].shape}: ", end="", file=sys.stderr, flush=True)
     try:
         process = subprocess.run(command + arguments.bench, stdout=sys.stderr, timeout=arguments.timeout)
@@ -115,11 +117,13 @@ def add_results(report: Json, cells: list[Cell], weight_format: str) -> set[str]
     """Gives each row to its cell, and returns the ways in which the run differs from the peers'."""
     if report["format_version"] != RESULTS_FORMAT_VERSION:
         raise ValueError(f"its format version is {report['format_version']!r}, not {RESULTS_FORMAT_VERSION}")
-    shape, device = report["shape"], report["environment"]["device_name"]
+    shape, method, device = report["shape"], report["method"], report["environment"]["device_name"]
+    uniform = method.get("routing", "uniform") == "uniform" and method["hot"] == 0
     by_key = {(cell.sizes, cell.tokens): cell for cell in cells}
     differences = set()
     for row in report["results"]:
-        cell = by_key.get((tuple(shape[size] for size in SIZES), row["tokens"]))
+        sizes = {**shape, **row}
+        cell = by_key.get((tuple(sizes[size] for size in SIZES), row["tokens"]))
         if cell is None or row["format"] != weight_format:
             continue
         if row["status"] == "ok" and not share_of_floor(row) > 0:
@@ -132,7 +136,8 @@ def add_results(report: Json, cells: list[Cell], weight_format: str) -> set[str]
             f"the activation is {row['activation']}": row["activation"] != "swiglu",
             f"the layout is {shape['layout']}": shape["layout"] != "default",
             "there are biases": shape["bias"],
-            "the routing is not uniform over these experts": report["method"]["hot"] > 0 or shape["ep"] > 1,
+            "the routing is not uniform over these experts": not uniform or sizes["ep"] > 1,
+            "the calls were eager": method.get("launch") == "eager",
         }
         differences |= {text for text, differs in settings.items() if differs}
     return differences
@@ -148,7 +153,7 @@ def load(paths: Iterable[Path], cells: list[Cell], weight_format: str) -> set[st
             differences |= add_results(json.loads(path.read_bytes()), cells, weight_format)
         except KeyError as error:
             raise BadInputError(f"{path} is not from `moekit bench --json`: it lacks {error}") from error
-        except (ValueError, TypeError, ZeroDivisionError, RecursionError) as error:
+        except (ValueError, TypeError, AttributeError, ZeroDivisionError, RecursionError) as error:
             raise BadInputError(f"{path} is not from `moekit bench --json`: {error}") from error
     return differences
 
@@ -231,6 +236,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--program", default=str(ROOT / "build/moekit"))
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each shape (default: 300)")
     parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
+    parser.add_argument("--details", action="store_true", help="also measure the stages and the ceilings")
     files = parser.add_mutually_exclusive_group()
     files.add_argument("--save", type=Path, metavar="DIR", help="keep each shape's JSON here")
     files.add_argument("--load", type=Path, nargs="+", metavar="PATH", help="read saved JSON; run nothing")

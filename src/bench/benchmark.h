@@ -1,73 +1,40 @@
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 #include <functional>
-#include <optional>
 #include <string>
-#include <string_view>
-#include <vector>
 
-#include "bench/environment.h"
-#include "bench/result.h"
-#include "bench/schedule.h"
-#include "bench/shape.h"
-#include "moekit/plan.h"
+#include "bench/request.h"
 
 namespace moekit::bench {
 
-// In a list of tactics: the plan's own choice, and each tactic of the device.
-inline constexpr std::string_view kAutoTactic = "auto";
-inline constexpr std::string_view kAllTactics = "all";
-
-struct Method {
-  std::int64_t seed = 0;
-  // See RoutingDraw.
-  double hot_share = 0;
-  double duration_ms = 100;
-  std::int64_t checked_rows = 3;
-  // 0 takes OpenMP's default.
-  std::int64_t threads = 0;
+// What a benchmark is about to do.
+struct Step {
+  // As "drawing the weights".
+  std::string action{};
+  // How many of the next rows are lost if it goes wrong.
+  std::size_t rows = 0;
+  // The seconds after which it has hung, or 0 for no limit.
+  double limit_s = 0;
 };
 
-struct Request {
-  Shape shape;
-  Device device{};
-  std::vector<std::int64_t> tokens{};
-  // Each is a tactic, a back end, kAutoTactic or kAllTactics.
-  std::vector<std::string> tactics{};
-  Method method{};
+// The outline comes first, then the ceilings, then each row in order, with steps between them.
+struct Listener {
+  // Has every row, with only what was asked for filled in.
+  std::function<void(const Run&)> on_outline;
+  std::function<void(const Ceilings&)> on_ceilings;
+  std::function<void(const Row&)> on_row;
+  std::function<void(const Step&)> on_step;
 };
 
-// Times each tactic at each token count, on one set of weights.
-class Benchmark {
- public:
-  // Throws on a request that is invalid or does not fit the device's memory, before any work.
-  explicit Benchmark(Request request);
-
-  [[nodiscard]] const Request& request() const { return request_; }
-  [[nodiscard]] const Hardware& hardware() const { return hardware_; }
-  [[nodiscard]] std::size_t result_count() const { return schedules_.size() * candidates_.size(); }
-
-  // Hands over each result as soon as it is known.
-  void run(const std::function<void(const Result&)>& on_result) const;
-
- private:
-  struct Candidate {
-    std::string tactic;
-    // Either a plan, or why there is none.
-    std::optional<Plan> plan{};
-    std::string refusal{};
-  };
-
-  void add_candidate(const std::string& tactic);
-  void require_memory(int copies) const;
-
-  Request request_;
-  Hardware hardware_;
-  std::vector<Candidate> candidates_;
-  std::vector<Schedule> schedules_;
-  int copies_ = 1;
-  std::size_t workspace_bytes_ = 0;
+// What an earlier attempt at the same request has settled.
+struct Settled {
+  bool ceilings = false;
+  std::size_t rows = 0;
 };
+
+// Times each variant at each token count with each tactic, drawing a variant's weights once. Throws before
+// the outline if the request is invalid, and after it if the device or the inputs can no longer be trusted.
+void run_benchmark(const Request& request, const Listener& listener, const Settled& settled = {});
 
 }  // namespace moekit::bench

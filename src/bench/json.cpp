@@ -1,13 +1,18 @@
 #include "bench/json.h"
 
-#include <fmt/chrono.h>
-#include <json/json.h>
+#include <json/writer.h>
 
 #include <cmath>
-#include <ctime>
+#include <limits>
+
+#include "layer/fail.h"
 
 namespace moekit::bench {
 namespace {
+
+using models::JsonField;
+
+constexpr int kMaxInt = std::numeric_limits<int>::max();
 
 Json::Value text_or_null(std::string_view text) {
   return text.empty() ? Json::Value() : Json::Value(std::string(text));
@@ -17,84 +22,178 @@ Json::Value number_or_null(std::optional<double> number) {
   return number && std::isfinite(*number) ? Json::Value(*number) : Json::Value();
 }
 
-Json::Value environment_json(const Hardware& hardware) {
-  const Build build = this_build();
-  Json::Value json;
-  json["moekit"] = build.version;
-  json["compiler"] = build.compiler;
-  json["cuda"] = text_or_null(build.cuda);
-  json["date"] = fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)));
-  json["device"] = hardware.device.name();
-  json["device_name"] = hardware.name;
-  json["architecture"] = hardware.architecture;
-  json[hardware.device.kind == Device::Kind::cpu ? "threads" : "multiprocessors"] = hardware.units;
-  json["memory_bytes"] = Json::UInt64{hardware.memory_bytes};
-  json["cache_bytes"] = Json::UInt64{hardware.cache_bytes};
-  return json;
+Json::Value size_or_null(int size) { return size > 0 ? Json::Value(size) : Json::Value(); }
+
+std::string text_of(const JsonField& field) { return printable(field.text_or("")); }
+
+// The bounds keep every ratio of two such numbers finite.
+double amount_of(const JsonField& field, bool may_be_zero = true) {
+  const double value = field.value().isNumeric() ? field.value().asDouble() : -1;
+  if (value <= 1e30 && value >= (may_be_zero ? 0 : 1e-30)) return value;
+  field.must_be(may_be_zero ? "a number from 0 to 1e30" : "a number above 0, up to 1e30");
 }
 
-Json::Value shape_json(const Shape& shape) {
-  Json::Value json;
-  json["model"] = text_or_null(shape.model);
-  json["experts"] = shape.spec->experts;
-  json["top_k"] = shape.spec->top_k;
-  json["hidden"] = shape.spec->hidden;
-  json["inter"] = shape.spec->inter;
-  json["tp"] = shape.tp;
-  json["ep"] = shape.ep;
-  json["layout"] = std::string(shape.layout.name());
-  json["bias"] = shape.bias;
-  return json;
+std::optional<double> amount_if_given(const JsonField& field, bool may_be_zero = true) {
+  return field.given() ? std::optional(amount_of(field, may_be_zero)) : std::nullopt;
 }
 
-Json::Value method_json(const Method& method) {
-  Json::Value json;
-  json["seed"] = Json::Int64{method.seed};
-  json["hot"] = method.hot_share;
-  json["time_ms"] = method.duration_ms;
-  json["check_rows"] = Json::Int64{method.checked_rows};
-  return json;
+Json::Value plain_values_of(const JsonField& section) {
+  if (!section.given()) section.must_be("an object");
+  Json::Value values = Json::objectValue;
+  for (const std::string& key : section.keys()) {
+    const Json::Value& value = section[key].value();
+    if (!value.isArray() && !value.isObject()) values[printable(key)] = value;
+  }
+  return values;
 }
 
-Json::Value result_json(const LayerSpec& spec, const Result& result) {
-  const std::optional<Timing>& timing = result.timing;
-  Json::Value json;
-  json["tokens"] = Json::Int64{result.tokens};
-  json["tactic"] = result.tactic;
-  json["status"] = std::string(name_of(result.status));
-  json["reason"] = text_or_null(result.reason);
-  json["kernel"] = text_or_null(result.kernel);
-  json["format"] = std::string(name_of(spec->format));
-  json["input_format"] = std::string(name_of(spec->input_format));
-  json["io_type"] = std::string(name_of(spec.io_type()));
-  json["activation"] = spec->activation.name();
-  json["error"] = number_or_null(result.error);
-  json["time_us"] = timing ? timing->median_us : Json::Value();
-  json["spread"] = timing ? number_or_null(timing->spread) : Json::Value();
-  json["replays"] = timing ? timing->replays : 0;
-  json["tflops"] = timing ? result.tflops() : Json::Value();
-  json["gb_per_s"] = timing ? result.gb_per_s() : Json::Value();
-  json["experts_touched"] = result.experts_touched;
-  json["flops"] = result.flops;
-  json["bytes"] = result.bytes;
-  json["weight_copies"] = result.weight_copies;
-  json["cold"] = result.cold;
-  return json;
+LayerLabel parse_layer(const JsonField& json) {
+  return {.format = printable(json["format"].text()),
+          .input_format = text_of(json["input_format"]),
+          .io_type = text_of(json["io_type"]),
+          .activation = text_of(json["activation"]),
+          .group_size = text_of(json["group_size"]),
+          .zero_points = json["zero_points"].flag_or(false),
+          .experts = json["experts"].integer_or(0, 1, kMaxInt),
+          .inter = json["inter"].integer_or(0, 1, kMaxInt),
+          .tp = json["tp"].integer(1, kMaxInt),
+          .ep = json["ep"].integer(1, kMaxInt)};
 }
 
 }  // namespace
 
-std::string results_json(const Benchmark& benchmark, std::span<const Result> results) {
-  const Request& request = benchmark.request();
+Json::Value to_json(const Ceilings& ceilings) {
+  Json::Value json;
+  json["read_gb_per_s"] = number_or_null(ceilings.read_gb_per_s);
+  json["tflops"] = Json::objectValue;
+  for (const auto& [type, rate] : ceilings.tflops) json["tflops"][type] = rate;
+  json["missing"] = text_or_null(ceilings.missing);
+  return json;
+}
+
+Ceilings parse_ceilings(const JsonField& json) {
+  Ceilings ceilings{.read_gb_per_s = amount_if_given(json["read_gb_per_s"], false),
+                    .missing = text_of(json["missing"])};
+  for (const std::string& type : json["tflops"].keys())
+    ceilings.tflops[printable(type)] = amount_of(json["tflops"][type], false);
+  return ceilings;
+}
+
+Json::Value to_json(const Row& row) {
+  const std::optional<Timing>& timing = row.timing;
+  Json::Value json;
+  json["tokens"] = Json::Int64{row.tokens};
+  json["tactic"] = row.tactic;
+  json["status"] = std::string(name_of(row.status));
+  json["reason"] = text_or_null(row.reason);
+  json["kernel"] = text_or_null(row.kernel);
+  json["origin"] = text_or_null(row.origin);
+  json["tuned"] = row.origin.empty() ? Json::Value() : row.origin == "tuned";
+  json["format"] = row.layer.format;
+  json["input_format"] = text_or_null(row.layer.input_format);
+  json["io_type"] = text_or_null(row.layer.io_type);
+  json["activation"] = text_or_null(row.layer.activation);
+  json["group_size"] = text_or_null(row.layer.group_size);
+  json["zero_points"] = row.layer.zero_points;
+  json["experts"] = size_or_null(row.layer.experts);
+  json["inter"] = size_or_null(row.layer.inter);
+  json["tp"] = row.layer.tp;
+  json["ep"] = row.layer.ep;
+  json["error"] = number_or_null(row.error);
+  json["time_us"] = timing ? timing->median_us : Json::Value();
+  json["spread"] = timing ? number_or_null(timing->spread) : Json::Value();
+  json["replays"] = timing ? timing->replays : 0;
+  json["stages"] = Json::arrayValue;
+  for (const Stage& stage : row.stages) {
+    Json::Value& entry = json["stages"].append(Json::objectValue);
+    entry["name"] = stage.name;
+    entry["time_us"] = stage.time_us;
+  }
+  json["no_stages"] = text_or_null(row.no_stages);
+  json["tflops"] = timing ? row.tflops() : Json::Value();
+  json["gb_per_s"] = timing ? row.gb_per_s() : Json::Value();
+  json["gemm_type"] = text_or_null(row.gemm_type);
+  json["experts_touched"] = row.experts_touched;
+  json["flops"] = row.flops;
+  json["bytes"] = row.bytes;
+  json["weight_copies"] = row.weight_copies;
+  json["cold"] = row.cold;
+  return json;
+}
+
+Row parse_row(const JsonField& json) {
+  Row row;
+  row.tokens = json["tokens"].integer(1, kMaxInt);
+  row.tactic = printable(json["tactic"].text());
+  row.status = static_cast<Status>(json["status"].choice({"ok", "skipped", "failed"}));
+  row.reason = text_of(json["reason"]);
+  row.kernel = text_of(json["kernel"]);
+  row.origin = text_of(json["origin"]);
+  row.layer = parse_layer(json);
+  row.error = amount_if_given(json["error"]);
+  if (row.status == Status::ok) {
+    row.timing = {.median_us = amount_of(json["time_us"], false),
+                  .spread = amount_if_given(json["spread"]),
+                  .replays = json["replays"].integer(1, kMaxInt)};
+  }
+  for (const JsonField& stage : json["stages"].list())
+    row.stages.push_back({text_of(stage["name"]), amount_of(stage["time_us"])});
+  row.no_stages = text_of(json["no_stages"]);
+  row.gemm_type = text_of(json["gemm_type"]);
+  row.experts_touched = amount_of(json["experts_touched"]);
+  row.flops = amount_of(json["flops"]);
+  row.bytes = amount_of(json["bytes"], row.status != Status::ok);
+  row.weight_copies = json["weight_copies"].integer(1, kMaxInt);
+  row.cold = json["cold"].flag();
+  return row;
+}
+
+Json::Value to_json(const Run& run) {
   Json::Value json;
   json["format_version"] = kResultsFormatVersion;
-  json["complete"] = results.size() == benchmark.result_count();
-  json["environment"] = environment_json(benchmark.hardware());
-  json["shape"] = shape_json(request.shape);
-  json["method"] = method_json(request.method);
-  json["results"] = Json::arrayValue;
-  for (const Result& result : results) json["results"].append(result_json(request.shape.spec, result));
+  json["complete"] = run.complete;
+  json["environment"] = run.environment;
+  json["shape"] = run.shape;
+  json["method"] = run.method;
+  json["ceilings"] = to_json(run.ceilings);
+  Json::Value& results = json["results"] = Json::arrayValue;
+  for (const Row& row : run.rows) {
+    Json::Value& entry = results.append(to_json(row));
+    const std::optional<Roofline> roofline = run.roofline(row);
+    entry["floor_us"] = roofline ? roofline->floor_us : Json::Value();
+    entry["share"] = roofline ? roofline->share : Json::Value();
+    entry["bound"] = roofline ? (roofline->memory_bound ? "memory" : "compute") : Json::Value();
+    entry["rank"] = Json::Value();
+  }
+  for (const std::vector<const Row*>& ranking : run.rankings()) {
+    int rank = 0;
+    for (const Row* row : ranking) results[static_cast<int>(row - run.rows.data())]["rank"] = ++rank;
+  }
+  return json;
+}
 
+Run parse_run(const JsonField& json) {
+  if (!json["format_version"].given())
+    fail("{}: is not from `moekit bench --json`: it has no format_version", json.source());
+  if (const std::int64_t version = json["format_version"].count(); version != kResultsFormatVersion) {
+    fail("{}: has format version {}, and this moekit reads version {}", json.source(), version,
+         kResultsFormatVersion);
+  }
+  Run run{.environment = plain_values_of(json["environment"]),
+          .shape = plain_values_of(json["shape"]),
+          .method = plain_values_of(json["method"]),
+          .ceilings = parse_ceilings(json["ceilings"]),
+          .complete = json["complete"].flag()};
+  const std::vector<JsonField> rows = json["results"].list();
+  if (rows.size() > kMaxResultsRows)
+    fail("{}: has {} rows, and the limit is {}", json.source(), rows.size(), kMaxResultsRows);
+  for (const JsonField& row : rows) run.rows.push_back(parse_row(row));
+  return run;
+}
+
+Run read_run(const std::string& path) { return parse_run(JsonField::read(path, kMaxResultsBytes)); }
+
+std::string json_text(const Json::Value& json) {
   Json::StreamWriterBuilder writer;
   writer["indentation"] = "  ";
   writer["precision"] = 15;

@@ -1,16 +1,27 @@
 #pragma once
 
-#include <span>
 #include <string>
 
-#include "bench/benchmark.h"
+#include "bench/run.h"
+#include "models/json.h"
 
 namespace moekit::bench {
 
 // Rises when a key changes its meaning or goes away.
 inline constexpr int kResultsFormatVersion = 1;
+inline constexpr std::size_t kMaxResultsBytes = 64 << 20;
+inline constexpr std::size_t kMaxResultsRows = 20'000;
 
-// `results` are those known so far.
-std::string results_json(const Benchmark& benchmark, std::span<const Result> results);
+Json::Value to_json(const Ceilings& ceilings);
+// Without what takes the whole run to know: the roofline and the rank.
+Json::Value to_json(const Row& row);
+Json::Value to_json(const Run& run);
+std::string json_text(const Json::Value& json);
+
+// These throw InvalidInput, which names the document and the field.
+Ceilings parse_ceilings(const models::JsonField& json);
+Row parse_row(const models::JsonField& json);
+Run parse_run(const models::JsonField& json);
+Run read_run(const std::string& path);
 
 }  // namespace moekit::bench

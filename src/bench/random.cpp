@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <optional>
 
 #include "cuda/random.h"
 #include "layer/check.h"
@@ -99,6 +100,50 @@ void draw_distinct(Draws& draws, int experts, std::span<std::int32_t> ids) {
   }
 }
 
+// A seeded order of the experts that visits every shard before it returns to one.
+std::vector<std::int32_t> shuffled_experts(int experts, int shard_size, std::uint64_t seed) {
+  std::vector<std::int32_t> order(experts);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int id) { return std::pair(id / shard_size, noise::bits(seed, id)); });
+  std::vector<int> turn(experts);
+  for (int place = 0; place < experts; ++place) turn[order[place]] = place % shard_size;
+  std::ranges::sort(order, {},
+                    [&](int id) { return std::pair(turn[id], noise::bits(~seed, id / shard_size)); });
+  return order;
+}
+
+// Draws without replacement. The masses are integers, so that stepping over those taken is exact.
+class Zipf {
+ public:
+  Zipf(int experts, double exponent, std::uint64_t seed)
+      : order_(shuffled_experts(experts, experts, seed)), starts_(experts + 1) {
+    for (int rank = 0; rank < experts; ++rank) {
+      starts_[rank + 1] =
+          starts_[rank] + static_cast<std::int64_t>(std::ceil(0x1p39 * std::pow(rank + 1, -exponent)));
+    }
+  }
+
+  void draw(Draws& draws, std::span<std::int32_t> ids) const {
+    std::vector<std::ptrdiff_t> taken;
+    std::int64_t left = starts_.back();
+    for (std::int32_t& id : ids) {
+      auto point =
+          std::min(static_cast<std::int64_t>(draws.fraction() * static_cast<double>(left)), left - 1);
+      for (const std::ptrdiff_t rank : taken) point += point >= starts_[rank] ? mass(rank) : 0;
+      const std::ptrdiff_t rank = std::ranges::upper_bound(starts_, point) - starts_.begin() - 1;
+      taken.insert(std::ranges::upper_bound(taken, rank), rank);
+      left -= mass(rank);
+      id = order_[rank];
+    }
+  }
+
+ private:
+  [[nodiscard]] std::int64_t mass(std::ptrdiff_t rank) const { return starts_[rank + 1] - starts_[rank]; }
+
+  std::vector<std::int32_t> order_;
+  std::vector<std::int64_t> starts_;
+};
+
 void draw_weights(Draws& draws, std::span<float> weights) {
   for (float& weight : weights) weight = static_cast<float>(0.25 + draws.fraction());
   const float sum = std::accumulate(weights.begin(), weights.end(), 0.0F);
@@ -140,14 +185,36 @@ RandomRouting random_routing(const RoutingDraw& draw) {
   const std::size_t top_k = draw.top_k;
   RandomRouting routing{std::vector<std::int32_t>(draw.tokens * top_k),
                         std::vector<float>(draw.tokens * top_k)};
+  const std::uint64_t order_seed = derive_seed(~draw.seed, 0);
+  std::optional<Zipf> zipf;
+  if (draw.zipf_exponent > 0) zipf.emplace(draw.experts, draw.zipf_exponent, order_seed);
+  std::vector<std::int32_t> turns;
+  if (draw.balanced_over > 0) turns = shuffled_experts(draw.experts, draw.balanced_over, order_seed);
 #pragma omp parallel for if (draw.tokens > kTokensWorthThreads)
   for (std::int64_t token = 0; token < draw.tokens; ++token) {
     Draws draws(derive_seed(draw.seed, token));
-    const bool hot = draws.fraction() < draw.hot_share;
-    draw_distinct(draws, hot ? draw.top_k : draw.experts, {&routing.ids[token * top_k], top_k});
+    const std::span ids(&routing.ids[token * top_k], top_k);
+    if (zipf) {
+      zipf->draw(draws, ids);
+    } else if (!turns.empty()) {
+      for (std::size_t slot = 0; slot < top_k; ++slot)
+        ids[slot] = turns[(token * top_k + slot) % turns.size()];
+    } else {
+      const bool hot = draws.fraction() < draw.hot_share;
+      draw_distinct(draws, hot ? draw.top_k : draw.experts, ids);
+    }
     draw_weights(draws, {&routing.weights[token * top_k], top_k});
   }
   return routing;
+}
+
+RandomRouting with_random_weights(std::vector<std::int32_t> ids, int top_k, std::uint64_t seed) {
+  std::vector<float> weights(ids.size());
+  Draws draws(seed);
+  for (std::size_t first = 0; first < ids.size(); first += top_k) {
+    draw_weights(draws, std::span(weights).subspan(first, top_k));
+  }
+  return {std::move(ids), std::move(weights)};
 }
 
 }  // namespace moekit::bench

@@ -20,6 +20,10 @@ struct RoutingDraw {
   std::uint64_t seed = 0;
   // The chance that a token takes the hot experts, 0 … top_k − 1. The other tokens draw uniformly.
   double hot_share = 0;
+  // Above 0, the chance of the i-th expert of a seeded order is in proportion to i^−zipf_exponent.
+  double zipf_exponent = 0;
+  // Above 0, slots are dealt out in turn: evenly over the experts, and over shards of this many of them.
+  int balanced_over = 0;
 };
 
 // In host memory, each [tokens, top_k].
@@ -31,6 +35,9 @@ struct RandomRouting {
 };
 
 RandomRouting random_routing(const RoutingDraw& draw);
+
+// Random weights for ids that were not drawn.
+RandomRouting with_random_weights(std::vector<std::int32_t> ids, int top_k, std::uint64_t seed);
 
 // A seed for the `stream`-th independent use of `seed`.
 std::uint64_t derive_seed(std::uint64_t seed, std::uint64_t stream);

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "bench/stages.h"
 #include "bench/timing.h"
 
 namespace moekit::bench {
@@ -34,6 +35,9 @@ struct Result {
   std::optional<double> error{};
   // Of one call. Only a result that is ok has it.
   std::optional<Timing> timing{};
+  // If they were asked for, either the stages or why there are none.
+  std::vector<Stage> stages{};
+  std::string no_stages{};
 
   // The average call's work, and the weights that it rotated through: see Schedule.
   double experts_touched = 0;

@@ -54,11 +54,10 @@ Schedule make_schedule(const Shape& shape, const ScheduleOptions& options) {
   Schedule schedule{.tokens = options.tokens};
   std::vector<Load> loads;
   for (int index = 0; index < routings; ++index) {
-    schedule.routings.push_back(random_routing({.tokens = options.tokens,
-                                                .experts = shape.routed_ids,
-                                                .top_k = spec->top_k,
-                                                .seed = derive_seed(options.seed, index),
-                                                .hot_share = options.hot_share}));
+    schedule.routings.push_back(options.routing.draw(shape, {.tokens = options.tokens,
+                                                             .seed = derive_seed(options.seed, index),
+                                                             .index = index,
+                                                             .count = routings}));
     loads.push_back(load_of(schedule.routings.back(), spec->experts));
   }
 

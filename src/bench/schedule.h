@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bench/random.h"
+#include "bench/routing.h"
 #include "bench/shape.h"
 
 namespace moekit::bench {
@@ -33,7 +34,7 @@ struct Schedule {
 struct ScheduleOptions {
   std::int64_t tokens = 0;
   std::uint64_t seed = 0;
-  double hot_share = 0;
+  RoutingPattern routing{};
   std::size_t cache_bytes = 0;
 };
 

@@ -29,10 +29,10 @@ int replays_to_fill(double span_us, double replay_us) {
 
 }  // namespace
 
-Replay record([[maybe_unused]] Device device, const std::function<void(void*)>& work) {
+Replay record([[maybe_unused]] Device device, const Work& work, [[maybe_unused]] bool eager) {
 #if MOEKIT_WITH_CUDA
   if (device.kind == Device::Kind::cuda) {
-    return [graph = std::make_shared<cuda::TimedGraph>(device.index, work)](int count) {
+    return [graph = std::make_shared<cuda::TimedGraph>(device.index, work, eager)](int count) {
       return graph->replay(count);
     };
   }

@@ -11,8 +11,10 @@ namespace moekit::bench {
 // Runs some work `count` times, back to back, and returns the microseconds of each.
 using Replay = std::function<std::vector<double>(int count)>;
 
-// On a GPU, `work` is called once, to capture a CUDA graph. On the CPU it is called for each replay.
-Replay record(Device device, const std::function<void(void* stream)>& work);
+using Work = std::function<void(void* stream)>;
+
+// On a GPU, unless `eager`, `work` is called once, to capture a CUDA graph. Otherwise each replay calls it.
+Replay record(Device device, const Work& work, bool eager = false);
 
 struct Timing {
   double median_us = 0;

@@ -63,29 +63,44 @@ void Trial::check_and_time(const Layer& layer, Result& result) {
   for (const Call& call : schedule_.calls) {
     calls.emplace_back(weights_.copy(call.copy), batches_.batch(call.routing));
   }
-  const Replay replay = record(options_.device, [&](void* stream) {
+  const Work work = [&](void* stream) {
     for (const auto& [weights, batch] : calls) result.kernel = layer(weights, batch, stream);
-  });
+  };
+  const Replay replay = record(options_.device, work, options_.eager);
+  prepare();
   const double first_us = replay(1).front();
   if (!passes(result)) return;
 
   batches_.poison_output();
   Timing timing = time_replays(replay, first_us, options_.duration_ms);
   if (!passes(result)) return;
+  if (options_.stages) {
+    try {
+      result.stages = time_stages(options_.device, work, static_cast<int>(calls.size()), timing.replays);
+    } catch (const DeviceError& error) {
+      result.no_stages = error.what();
+    }
+  }
   timing.median_us /= static_cast<double>(calls.size());
   result.timing = timing;
 }
 
+std::vector<double> Trial::reference_rows(std::span<double> slack) const {
+  return reference::expert_rows(spec_, options_.device, weights_.plain_copy(schedule_.calls.back().copy),
+                                batch(), checked_tokens_, slack);
+}
+
+void Trial::prepare() {
+  if (!expected_.empty()) return;
+  slack_.resize(checked_tokens_.size());
+  expected_ = reference_rows(slack_);
+}
+
+bool Trial::inputs_are_intact() const { return expected_.empty() || reference_rows({}) == expected_; }
+
 bool Trial::passes(Result& result) {
-  const Call& call = schedule_.calls.back();
-  const Batch batch = batches_.batch(call.routing);
-  if (expected_.empty()) {
-    slack_.resize(checked_tokens_.size());
-    expected_ = reference::expert_rows(spec_, options_.device, weights_.plain_copy(call.copy), batch,
-                                       checked_tokens_, slack_);
-  }
   const double error =
-      reference::worst_row_error(options_.device, batch.y, checked_tokens_, expected_, slack_);
+      reference::worst_row_error(options_.device, batch().y, checked_tokens_, expected_, slack_);
   const double limit = reference::error_limit(spec_);
   result.error = error;
   if (error <= limit) return true;

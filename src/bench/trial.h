@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,8 @@ struct TrialOptions {
   std::uint64_t seed = 0;
   int checked_rows = 0;
   double duration_ms = 0;
+  bool eager = false;
+  bool stages = false;
 };
 
 // The inputs of one token count, and their expected output, for any number of tactics to be tried on.
@@ -31,7 +34,15 @@ class Trial {
   // Checks the output before the timed replays and after them. Throws only if the device is lost.
   Result measure(const std::string& tactic, const Layer& layer);
 
+  // Computes the expected output now. Otherwise the first `measure` does.
+  void prepare();
+  // False if a tactic has written over the checked inputs or their weights since.
+  [[nodiscard]] bool inputs_are_intact() const;
+  // That of the call whose output is checked.
+  [[nodiscard]] Batch batch() const { return batches_.batch(schedule_.calls.back().routing); }
+
  private:
+  [[nodiscard]] std::vector<double> reference_rows(std::span<double> slack) const;
   void check_and_time(const Layer& layer, Result& result);
   // Records the error of y in `result`, and whether it fails.
   bool passes(Result& result);
@@ -42,7 +53,6 @@ class Trial {
   TrialOptions options_;
   RandomBatches batches_;
   std::vector<std::int64_t> checked_tokens_;
-  // Computed once a tactic has run.
   std::vector<double> expected_;
   std::vector<double> slack_;
 };

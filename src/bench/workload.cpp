@@ -7,6 +7,7 @@
 #include "bench/random.h"
 #include "layer/input_scale.h"
 #include "layer/projection.h"
+#include "plan/devices.h"
 
 namespace moekit::bench {
 namespace {
@@ -30,9 +31,17 @@ std::int64_t drawn_matrix_bytes(const LayerSpec& spec) {
   return std::int64_t{spec->hidden} * spec->inter * size_of(kDrawnType);
 }
 
-std::int64_t experts_drawn_at_once(const LayerSpec& spec, std::int64_t experts) {
-  return std::clamp<std::int64_t>(kDrawnBytes / drawn_matrix_bytes(spec), 1,
-                                  std::min<std::int64_t>(experts, kMaxExperts));
+std::int64_t experts_drawn_at_once(const LayerSpec& spec) {
+  return std::clamp<std::int64_t>(kDrawnBytes / drawn_matrix_bytes(spec), 1, spec->experts);
+}
+
+// Fills a contiguous tensor with its first `experts`. Copying is many times quicker than quantising.
+void repeat_first(Device device, const MutableTensorView& tensor, std::int64_t experts) {
+  if (!tensor.given()) return;
+  for (std::int64_t done = experts; done < tensor.shape[0]; done *= 2) {
+    const MutableTensorView next = tensor.slice(0, done, std::min(done, tensor.shape[0] - done));
+    memory_of(device).copy(device.index, next.data, tensor.data, next.elements() * size_of(next.dtype));
+  }
 }
 
 bool packs(const LayerSpec& spec, Device device) {
@@ -77,7 +86,7 @@ double RandomWeights::bytes_needed(const Shape& shape, Device device, int copies
   const double stored = static_cast<double>(shape.expert_bytes()) * static_cast<double>(experts);
   if (!is_quantized(spec->format)) return stored;
   return stored * (packs(spec, device) ? 2 : 1) +
-         static_cast<double>(experts_drawn_at_once(spec, experts) * drawn_matrix_bytes(spec));
+         static_cast<double>(experts_drawn_at_once(spec) * drawn_matrix_bytes(spec));
 }
 
 MutableTensorView RandomWeights::allocate(const TensorLayout& layout) {
@@ -118,7 +127,7 @@ void RandomWeights::draw_plain(const Shape& shape, std::int64_t experts, std::ui
 void RandomWeights::draw_quantized(const Shape& shape, std::int64_t experts, std::uint64_t seed) {
   const LayerSpec& spec = shape.spec;
   const Format format = spec->format;
-  const std::int64_t at_once = experts_drawn_at_once(spec, experts);
+  const std::int64_t at_once = experts_drawn_at_once(spec);
   const Buffer scratch(device_, at_once * drawn_matrix_bytes(spec));
   const auto draw = [&](Projection ExpertWeights::*member, std::int64_t out, std::int64_t in, double stddev) {
     QuantizedTensors all =
@@ -134,8 +143,8 @@ void RandomWeights::draw_quantized(const Shape& shape, std::int64_t experts, std
       packed = allocate(TensorView(nullptr, DType::uint8, {experts, packed_bytes(device_, format, out, in)}));
       (packed_.*member).weight = packed;
     }
-    for (std::int64_t first = 0; first < experts; first += at_once) {
-      const std::int64_t count = std::min(at_once, experts - first);
+    for (std::int64_t first = 0; first < spec->experts; first += at_once) {
+      const std::int64_t count = std::min(at_once, spec->experts - first);
       const MutableTensorView drawn(scratch.data(), kDrawnType, {count, out, in});
       fill_normal(device_, drawn, derive_seed(seed, 2 + first), static_cast<float>(stddev));
       QuantizedTensors part = all;
@@ -146,6 +155,8 @@ void RandomWeights::draw_quantized(const Shape& shape, std::int64_t experts, std
       (packed_.*member).packing = done.packing;
       if (!done.scales.given()) (packed_.*member).scales = {};
     }
+    for (const auto tensor : kQuantizedTensors) repeat_first(device_, all.*tensor, spec->experts);
+    repeat_first(device_, packed, spec->experts);
   };
   if (spec->activation.gated()) draw(&ExpertWeights::gate, spec->inter, spec->hidden, first_stddev(spec));
   draw(&ExpertWeights::up, spec->inter, spec->hidden, first_stddev(spec));

@@ -80,6 +80,11 @@ void Command::option(const Argument& argument, std::optional<std::int64_t>& valu
   });
 }
 
+void Command::option(const Argument& argument, std::optional<double>& value) const {
+  add_scalar(*app_, argument, "NUMBER",
+             [argument, &value](const std::string& text) { value = parse_number<double>(argument, text); });
+}
+
 void Command::option(const Argument& argument, std::vector<std::string>& values) const {
   add_list(*app_, argument, "TEXT", [&values](const std::vector<std::string>& texts) { values = texts; });
 }

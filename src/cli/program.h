@@ -31,6 +31,7 @@ class Command {
   void option(const Argument& argument, double& value) const;
   void option(const Argument& argument, std::optional<std::string>& value) const;
   void option(const Argument& argument, std::optional<std::int64_t>& value) const;
+  void option(const Argument& argument, std::optional<double>& value) const;
   // Lists are separated by commas.
   void option(const Argument& argument, std::vector<std::string>& values) const;
   void option(const Argument& argument, std::vector<std::int64_t>& values) const;

@@ -1,63 +1,20 @@
 #include "cuda/graph.h"
 
-#include "cuda/api.h"
+#include "cuda/capture.h"
 
 namespace moekit::cuda {
-namespace {
-
-template <typename Handle, cudaError_t (*kDestroy)(Handle)>
-struct Destroy {
-  void operator()(Handle handle) const { kDestroy(handle); }
-};
-
-template <typename Handle, cudaError_t (*kDestroy)(Handle)>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, kDestroy>>;
-
-using Event = Owned<cudaEvent_t, cudaEventDestroy>;
-using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
-using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
-using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
-
-Event make_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreate(&event), "creating an event");
-  return Event(event);
-}
-
-Graph capture(cudaStream_t stream, const std::function<void(void*)>& enqueue) {
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting to capture a graph");
-  cudaGraph_t graph = nullptr;
-  try {
-    enqueue(stream);
-  } catch (...) {
-    // A capture left open would fail every later call of this thread.
-    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
-    cudaGetLastError();
-    throw;
-  }
-  check(cudaStreamEndCapture(stream, &graph), "capturing a graph");
-  return Graph(graph);
-}
-
-}  // namespace
 
 struct TimedGraph::State {
   int index = 0;
+  std::function<void(void*)> enqueue;
   Stream stream;
   GraphExec graph;
 };
 
-TimedGraph::TimedGraph(int index, const std::function<void(void*)>& enqueue)
-    : state_(std::make_unique<State>()) {
+TimedGraph::TimedGraph(int index, const std::function<void(void*)>& enqueue, bool eager) {
   const DeviceGuard guard(index);
-  state_->index = index;
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  state_->stream.reset(stream);
-  cudaGraphExec_t graph = nullptr;
-  check(cudaGraphInstantiate(&graph, capture(stream, enqueue).get(), 0), "instantiating a graph");
-  state_->graph.reset(graph);
-  check(cudaGraphUpload(graph, stream), "uploading a graph");
+  state_ = std::make_unique<State>(State{index, enqueue, make_stream(), nullptr});
+  if (!eager) state_->graph = instantiate(capture(state_->stream.get(), enqueue), state_->stream.get());
 }
 
 TimedGraph::~TimedGraph() = default;
@@ -70,18 +27,15 @@ std::vector<double> TimedGraph::replay(int count) const {
 
   check(cudaEventRecord(marks[0].get(), stream), "recording an event");
   for (int done = 1; done <= count; ++done) {
-    check(cudaGraphLaunch(state_->graph.get(), stream), "launching a graph");
+    if (state_->graph) {
+      check(cudaGraphLaunch(state_->graph.get(), stream), "launching a graph");
+    } else {
+      state_->enqueue(stream);
+    }
     check(cudaEventRecord(marks[done].get(), stream), "recording an event");
   }
-  check(cudaStreamSynchronize(stream), "replaying a graph");
-
-  std::vector<double> microseconds(count);
-  for (int index = 0; index < count; ++index) {
-    float milliseconds = 0;
-    check(cudaEventElapsedTime(&milliseconds, marks[index].get(), marks[index + 1].get()), "reading a time");
-    microseconds[index] = 1e3 * milliseconds;
-  }
-  return microseconds;
+  check(cudaStreamSynchronize(stream), "replaying the launches");
+  return intervals(marks);
 }
 
 }  // namespace moekit::cuda

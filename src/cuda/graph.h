@@ -9,8 +9,9 @@ namespace moekit::cuda {
 // Work captured once in a CUDA graph, so that timing it leaves out the host's launches.
 class TimedGraph {
  public:
-  // `enqueue` is given the cudaStream_t to launch on.
-  TimedGraph(int index, const std::function<void(void* stream)>& enqueue);
+  // `enqueue` is given the cudaStream_t to launch on. If `eager`, nothing is captured, and each replay
+  // calls it again.
+  TimedGraph(int index, const std::function<void(void* stream)>& enqueue, bool eager = false);
   TimedGraph(const TimedGraph&) = delete;
   TimedGraph& operator=(const TimedGraph&) = delete;
   ~TimedGraph();

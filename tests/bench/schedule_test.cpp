@@ -25,7 +25,8 @@ TEST(Schedule, HasMoreRoutingsForFewerTokens) {
 }
 
 TEST(Schedule, CountsTheBytesOfTouchedExpertsOnly) {
-  const Schedule schedule = make_schedule(small_shape(), {.tokens = 64, .hot_share = 1});
+  const Schedule schedule =
+      make_schedule(small_shape(), {.tokens = 64, .routing = RoutingPattern({.hot = 1})});
   EXPECT_EQ(schedule.experts_touched, 2);
   EXPECT_EQ(schedule.bytes, 2 * kExpertBytes + 16'384);
   EXPECT_EQ(schedule.flops, 1'572'864);

@@ -1,0 +1,41 @@
+#include "bench/results_csv.h"
+
+#include <array>
+
+#include "bench/json.h"
+#include "plan/csv.h"
+
+namespace moekit::bench {
+namespace {
+
+// Keys of the JSON. A row's own value comes before that of the run.
+constexpr std::array kColumns = {
+    "format_version", "device_name", "model",      "experts",     "top_k",
+    "hidden",         "inter",       "tp",         "ep",          "format",
+    "input_format",   "io_type",     "group_size", "zero_points", "activation",
+    "layout",         "bias",        "routing",    "launch",      "tokens",
+    "tactic",         "status",      "reason",     "kernel",      "tuned",
+    "rank",           "time_us",     "spread",     "replays",     "tflops",
+    "gb_per_s",       "floor_us",    "share",      "bound",       "experts_touched",
+    "flops",          "bytes",       "error",      "cold",        "stages"};
+
+}  // namespace
+
+std::string csv_text(const Run& run) {
+  Json::Value json = to_json(run);
+  std::string text = csv_line(std::vector<std::string>(kColumns.begin(), kColumns.end()));
+  auto row = run.rows.begin();
+  for (Json::Value& entry : json["results"]) {
+    entry["format_version"] = kResultsFormatVersion;
+    entry["stages"] = stages_label(*row++);
+    std::vector<std::string> fields;
+    for (const char* column : kColumns) {
+      fields.push_back(printable(
+          entry.get(column, run.shape.get(column, run.method.get(column, run.environment[column])))));
+    }
+    text += csv_line(fields);
+  }
+  return text;
+}
+
+}  // namespace moekit::bench
