@@ -1,6 +1,6 @@
 """Mixture-of-experts layers for PyTorch, on NVIDIA GPUs and CPUs."""
 
-from moekit import _core
+from moekit import _core, trace
 from moekit._experts import Explanation, explain, fused_experts, last_kernel
 from moekit._input_transform import InputTransform
 from moekit._moe import MoE
@@ -25,6 +25,7 @@ __all__ = [
     "quantize",
     "route",
     "sort_by_expert",
+    "trace",
 ]
 
 _transformers_interface.register()
