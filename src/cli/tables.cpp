@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <filesystem>
+#include <map>
 
 #include "cli/commands.h"
 #include "layer/fail.h"
@@ -36,6 +37,9 @@ void print_review(const std::vector<TableRow>& rows, const TableReview& review) 
   for (const auto& [row, reason] : review.duplicates)
     fmt::print("{}: duplicate: {}\n", rows[row].place, reason);
   for (const auto& [row, reason] : review.stale) fmt::print("{}: stale: {}\n", rows[row].place, reason);
+  std::map<std::string, int> rows_by_device;
+  for (const TableRow& row : rows) ++rows_by_device[row.key.device];
+  for (const auto& [device, count] : rows_by_device) fmt::print("rows for {}: {}\n", device, count);
   fmt::print("rows: {}, duplicates: {}, stale: {}\n", rows.size(), review.duplicates.size(),
              review.stale.size());
   if (review.unjudged > 0) {

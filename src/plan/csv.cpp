@@ -23,18 +23,15 @@ using Fields = std::vector<std::string>;
 
 constexpr std::size_t kMaxShownBytes = 60;
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
-  while (!text.empty()) {
-    if (text.front() == ' ' || text.starts_with(kNoBreakSpace)) {
-      text.remove_prefix(text.front() == ' ' ? 1 : 2);
-    } else if (text.back() == ' ' || text.ends_with(kNoBreakSpace)) {
-      text.remove_suffix(text.back() == ' ' ? 1 : 2);
-    } else {
-      break;
-    }
+// With plain spaces for no-break ones, and none at either end.
+std::string trimmed(std::string_view field) {
+  std::string text;
+  for (const char letter : field) {
+    text += letter;
+    if (text.ends_with("\xC2\xA0")) text.replace(text.size() - 2, 2, " ");
   }
-  return text;
+  text.erase(text.find_last_not_of(' ') + 1);
+  return text.erase(0, text.find_first_not_of(' '));
 }
 
 std::optional<double> to_number(std::string_view text) {
@@ -70,9 +67,9 @@ Records split(std::string_view text, char delimiter) {
     records.last_terminator = 0;
     records.too_large = records.too_large || records.rows.back().size() >= kMaxCsvColumns;
     if (records.too_large) return;
-    std::string_view field = trimmed({static_cast<const char*>(data), size});
-    if (field.starts_with('\'') && looks_like_formula(field)) field.remove_prefix(1);
-    records.rows.back().emplace_back(field);
+    std::string field = trimmed({static_cast<const char*>(data), size});
+    if (field.starts_with('\'') && looks_like_formula(field)) field.erase(0, 1);
+    records.rows.back().push_back(std::move(field));
   };
   const auto on_row = [](int terminator, void* state) {
     auto& records = *static_cast<Records*>(state);
@@ -99,11 +96,18 @@ bool is_blank(std::span<const std::string> fields) {
 }  // namespace
 
 bool same_column(std::string_view left, std::string_view right) {
-  const auto plain = [](char letter) {
-    if (letter == ' ' || letter == '-') return '_';
-    return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  // Takes the next letter off `name`, in lower case, or gives 0 at its end.
+  const auto next = [](std::string_view& name) {
+    while (name.starts_with(' ') || name.starts_with('-') || name.starts_with('_')) name.remove_prefix(1);
+    if (name.empty()) return 0;
+    const int letter = static_cast<unsigned char>(name.front());
+    name.remove_prefix(1);
+    return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
   };
-  return std::ranges::equal(left, right, {}, plain, plain);
+  while (!left.empty() || !right.empty()) {
+    if (next(left) != next(right)) return false;
+  }
+  return true;
 }
 
 CsvRow::CsvRow(const Csv& csv, std::size_t number, Fields fields)

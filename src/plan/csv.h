@@ -64,7 +64,7 @@ class Csv {
   std::vector<CsvRow> rows_;
 };
 
-// Whether two spellings name the same column.
+// Whether two names are the same but for case, spaces, hyphens and underscores.
 bool same_column(std::string_view left, std::string_view right);
 
 // Up to kMaxCsvBytes, from a file or a pipe.

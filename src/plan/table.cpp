@@ -127,7 +127,9 @@ Table parse_table(const std::string& name, std::string_view text) {
     fail("{} has shapes but no times, so it is not a tuning table; `moekit tune --input` reads such files",
          name);
   }
-  if (!table.from_aiter) {
+  if (table.from_aiter) {
+    csv.require(std::array{"cu_num"sv, "kernelName1"sv, "kernelName2"sv});
+  } else {
     csv.require(kRequiredColumns);
     csv.require(kSizeColumns);
   }

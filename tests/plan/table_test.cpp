@@ -32,17 +32,20 @@ TableRow local_row(const std::string& kernel, double time_us, int tokens = 8) {
 TEST(Table, ReadsTheSameAsSpreadsheetsSaveIt) {
   const std::string clean = table_text(
       parse_table(
-          "t", kHeader + "1,GPU,8,2,4096,512,bf16,\"clamped_swiglu:beta=1,limit=7\",64,a.b,a.b,12.5,0.001\n")
+          "t",
+          kHeader + "1,A GPU,8,2,4096,512,bf16,\"clamped_swiglu:beta=1,limit=7\",64,a.b,a.b,12.5,0.001\n")
           .rows);
   for (const std::string text :
        {"\xEF\xBB\xBF"
-        "Format Version;Device;Experts;Top-K;Hidden;Inter;Format;Activation;Tokens;Kernel1;Kernel2;Time "
+        "Format Version;Device;Experts;TopK;Hidden;Inter;Format;Activation;Tokens;Kernel1;Kernel2;Time "
         "us;Error;;\r\n"
-        "1;GPU;8;2;4096;512;BF16;clamped_swiglu:limit=7.0,beta=1;64;a.b;a.b;12,5;1,00E-03;;\r\n;;;;\r\n",
+        "1;A\u00A0GPU\u00A0;8;2;4096;512;BF16;clamped_swiglu:limit=7.0,beta=1;64;a.b;a.b;12,5;1,00E-03;;\r\n;"
+        ";;;\r\n",
         "My "
         "table\n\ntokens\tformat_version\tdevice\texperts\ttop_"
         "k\thidden\tinter\tformat\tactivation\tkernel1\tkernel2\ttime_us\terror\n"
-        "64.0\t1\t\"GPU\"\t8\t2\t4096\t512\tbf16\tclamped_swiglu:beta=1,limit=7\t a.b \ta.b\t12.50\t1E-3"}) {
+        "64.0\t1\t\"A GPU\"\t8\t2\t4096\t512\tbf16\tclamped_swiglu:beta=1,limit=7\t a.b "
+        "\ta.b\t12.50\t1E-3"}) {
     EXPECT_EQ(table_text(parse_table("t", text).rows), clean);
   }
 }
