@@ -35,8 +35,7 @@ target_link_libraries(moekit PRIVATE fmt::fmt hwy::hwy JsonCpp::JsonCpp libcsv::
 set_source_files_properties(src/cli/program.cpp src/bench/environment.cpp PROPERTIES
   COMPILE_DEFINITIONS MOEKIT_VERSION="${PROJECT_VERSION}")
 
-include(cmake/Presets.cmake)
-include(cmake/Tables.cmake)
+include(cmake/ShippedFiles.cmake)
 
 # The CPU kernels need every vector register, so the compiler must not borrow any for scalar code.
 file(GLOB cpu_kernel_sources CONFIGURE_DEPENDS src/cpu/formats/*.cpp)

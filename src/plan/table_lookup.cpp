@@ -74,7 +74,7 @@ const std::vector<TableRow>& shipped_rows() {
     for (const ShippedTable& table : std::initializer_list<ShippedTable>{
 #include "shipped_tables.inc"
          }) {
-      for (TableRow& row : parse_table(fmt::format("shipped {}", table.name), table.text).rows) {
+      for (TableRow& row : parse_table(fmt::format("shipped {}.csv", table.name), table.text).rows) {
         all.push_back(std::move(row));
       }
     }
