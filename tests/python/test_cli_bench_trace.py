@@ -52,9 +52,11 @@ def test_a_recorded_model_replays_its_own_choices(device, tmp_path):
 
 def test_a_replay_takes_its_routings_from_all_layers(tmp_path):
     trace = save_trace(tmp_path / "trace", [[0, 0]] * 2, [[0, 1], [2, 7]])
-    assert bench(*SMALL, "--trace", trace, "--tokens", "2")["results"][0]["experts_touched"] == pytest.approx(
-        2.5, abs=0.1
-    )
+    (row,) = bench(*SMALL, "--trace", trace, "--tokens", "2")["results"]
+    # Eight routings from each layer, taken in turn until every copy of the weights has had as many calls.
+    calls = 16 + -16 % row["weight_copies"]
+    touched = [1 if call % 16 < 8 else 4 for call in range(calls)]
+    assert row["experts_touched"] == pytest.approx(sum(touched) / calls)
 
 
 def test_what_cannot_be_recorded_is_refused(tmp_path):
