@@ -8,6 +8,7 @@
 #include "layer/fail.h"
 #include "moekit/plan.h"
 #include "plan/devices.h"
+#include "plan/table_lookup.h"
 
 namespace moekit::bench {
 namespace {
@@ -147,6 +148,7 @@ class VariantRun {
     try {
       const PlanOptions options{.max_tokens = std::ranges::max(setting_.request.tokens),
                                 .tactic = row.tactic == kAutoTactic ? "" : row.tactic,
+                                .tables = tables_of_model(shape_.model),
                                 .total_experts = shape_.routed_ids};
       const Plan& plan = plans_.try_emplace(row.tactic, shape_.spec, device(), options).first->second;
       require_memory(setting_, shape_, copies_, plan.workspace_bytes());

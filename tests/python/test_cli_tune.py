@@ -139,6 +139,7 @@ def test_each_kind_of_layer_in_a_config_is_tuned_and_its_table_is_found(tmp_path
         "step_swiglu:limit=7",
     ]
     assert "moekit_tuning.csv:2" in moekit("explain", *layer, "--device", "cpu")
+    assert re.search('"origin" ?: "tuned"', moekit("bench", *layer, *QUICK, "--json", "-"))
 
 
 def test_aiters_shapes_are_tuned_or_get_a_reason(table):
