@@ -11,6 +11,10 @@
 
 namespace moekit::cuda::sm80 {
 
+struct StoredAsRows {
+  static constexpr bool kTransposed = false;
+};
+
 // The sizes of one kernel. `Operands` has the 16-bit type, the weights' bits and layout, and a class
 // Multiplier<Tile> that adds each stage to a warp's sums.
 template <typename Operands, int kTactic>

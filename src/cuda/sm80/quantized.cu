@@ -68,11 +68,10 @@ class ExpandingMultiplier {
 };
 
 template <typename Codec>
-struct Expanding {
+struct Expanding : StoredAsRows {
   using Type = typename Codec::Type;
   static constexpr int kBits = Codec::kBits;
   static constexpr int kRecordBytes = Codec::kRecordBytes;
-  [[maybe_unused]] static constexpr bool kTransposed = false;
   template <typename Tile>
   using Multiplier = ExpandingMultiplier<Codec, Tile>;
 };

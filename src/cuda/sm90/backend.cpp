@@ -25,7 +25,7 @@ bool has_transposed(const ExpertWeights& weights) {
 bool suits_fp8_cores(const Projection& projection, int depth) {
   const ScaleGrid& grid = projection.grid;
   if (!projection.weight.given() || grid.column_offset % grid.columns + depth <= grid.columns) return true;
-  return grid.rows % 16 == 0 && grid.row_offset % 16 == 0 && grid.columns % kInputBlock == 0 &&
+  return grid.rows % 16 == 0 && grid.row_offset % 16 == 0 && grid.columns == kInputBlock &&
          grid.column_offset % kInputBlock == 0;
 }
 

@@ -16,9 +16,13 @@ class Barrier {
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  // Without a branch, which would cost the caller its uniform registers.
   __device__ void arrive_once_per_warp() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive();
+    asm volatile(
+        "{\n\t.reg .pred elected;\n\t"
+        "elect.sync _|elected, 0xFFFFFFFF;\n\t"
+        "@elected mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(address())
+        : "memory");
   }
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
@@ -43,6 +47,14 @@ class Barrier {
  private:
   std::uint64_t state_;
 };
+
+// True in one lane of the warp. Told so, ptxas issues a TMA copy without a loop over the lanes.
+__device__ inline bool is_elected() {
+  int elected;
+  asm volatile("{\n\t.reg .pred one;\n\telect.sync _|one, 0xFFFFFFFF;\n\tselp.b32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected != 0;
+}
 
 // Makes fresh barriers visible to TMA.
 __device__ inline void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -39,9 +39,10 @@ __device__ __forceinline__ void run_pass(const KernelArguments& arguments, const
   if (work.gemm == 1) wait_for_count(arguments.progress + work.token_tile, arguments.weight_tiles[0]);
   InputPassWarp(pass, arguments.slots, work.tokens)
       .run(work.part * kWarps + (threadIdx.x - kWarpgroupThreads) / kWarpSize, pass.pieces * kWarps);
-  __syncwarp();
 }
 
+// ptxas keeps addresses in uniform registers only if it sees that no branch here splits a warp. Hence the
+// vote.
 template <typename Tile>
 __device__ void consume(const KernelArguments& arguments, const TokenTiles& tiles, SharedState<Tile>& shared,
                         int consumer) {
@@ -52,7 +53,7 @@ __device__ void consume(const KernelArguments& arguments, const TokenTiles& tile
     const Gemm& gemm = arguments.gemms[work.gemm];
     if (Tile::kQuantized && work.is_pass) {
       if constexpr (Tile::kQuantized) run_pass(arguments, work);
-    } else if (Tile::kTakeTurns && turn.slot != consumer) {
+    } else if (Tile::kTakeTurns && __any_sync(kWholeWarp, turn.slot != consumer)) {
       stage.skip(Tile::stages_of(gemm));
       turn.advance();
     } else {
@@ -74,6 +75,7 @@ __device__ void consume(const KernelArguments& arguments, const TokenTiles& tile
         store_rounded<T>(arguments.gemms[1], piece, sums);
       }
     }
+    __syncwarp();
     shared.stored[place.slot].arrive_once_per_warp();
   });
 }
@@ -99,11 +101,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < 4) {
     if constexpr (kNeedsRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    if (threadIdx.x == 0) {
-      load_weights(arguments, tiles, shared);
-    } else if (threadIdx.x == kWarpSize) {
-      report_progress(arguments, shared);
-    } else if (warp >= 2) {
+    if (warp == 0) {
+      if (is_elected()) load_weights(arguments, tiles, shared);
+    } else if (warp == 1) {
+      if (is_elected()) report_progress(arguments, shared);
+    } else {
       load_tokens(arguments, tiles, shared, threadIdx.x - 2 * kWarpSize);
     }
   } else {

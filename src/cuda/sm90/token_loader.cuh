@@ -12,8 +12,8 @@ class ScaleLoader {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int index = pass * kTokenLoaders + thread;
-      input_rows_[pass] =
-          gemm.input_scales != nullptr && index < rows.tile.rows ? rows.input_row(gemm, index) : -1;
+      const bool copies = Tile::kQuantized && gemm.input_scales != nullptr && index < rows.tile.rows;
+      input_rows_[pass] = copies ? rows.input_row(gemm, index) : -1;
     }
     if (Tile::kFamily != Family::fp8 || thread >= Tile::kRows / 16 || !gemm.scales_whole_blocks()) return;
     constexpr int kHalfRows = Tile::kConsumerRows / 2;
@@ -21,31 +21,29 @@ class ScaleLoader {
     const int row = gemm.first_row_of_half(weight_tile * Tile::kSharers + half / 2, half % 2, kHalfRows) +
                     thread * 16 % kHalfRows;
     const Matrices& matrices = gemm.matrices_of_half(half % 2);
+    const ScaleGrid& grid = matrices.grid;
     weight_scales_ =
         static_cast<const float*>(matrices.scales.data) +
-        matrices.scales.index(rows.tile.expert,
-                              (min(row, gemm.width - 1) + matrices.grid.row_offset) / matrices.grid.rows);
-    column_stride_ = static_cast<int>(matrices.scales.column_stride);
+        matrices.scales.index(rows.tile.expert, (min(row, gemm.width - 1) + grid.row_offset) / grid.rows,
+                              grid.column_offset / grid.columns);
+    if (grid.columns == kInputBlock && grid.column_offset % kInputBlock == 0)
+      weight_step_ = matrices.scales.column_stride;
   }
 
   __device__ void load(const Gemm& gemm, int step, float* scales, int thread) const {
 #pragma unroll
-    for (int block = 0; block < Tile::kScaleBlocks; ++block) {
-      const int input = min(step * Tile::kStageDepth + block * kInputBlock, gemm.depth - 1);
-      const std::uint32_t destination = shared_address(scales + block * Tile::kScalesPerBlock + thread);
+    for (int i = 0; i < Tile::kScaleBlocks; ++i) {
+      const int input = min(step * Tile::kStageDepth + i * kInputBlock, gemm.depth - 1);
+      float* const destination = scales + i * Tile::kScalesPerBlock + thread;
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (input_rows_[pass] < 0) continue;
-        copy_word(destination + pass * kTokenLoaders * sizeof(float),
+        copy_word(shared_address(destination + pass * kTokenLoaders),
                   gemm.input_scale(input_rows_[pass], input));
       }
       if (Tile::kFamily != Family::fp8 || weight_scales_ == nullptr) continue;
-      const ScaleGrid& grid = gemm.up.grid;
-      const unsigned column = input + grid.column_offset;
-      copy_word(
-          destination + Tile::kTokens * sizeof(float),
-          weight_scales_ +
-              (grid.columns == kInputBlock ? column / kInputBlock : column / grid.columns) * column_stride_);
+      copy_word(shared_address(destination + Tile::kTokens),
+                weight_scales_ + input / kInputBlock * weight_step_);
     }
   }
 
@@ -54,7 +52,7 @@ class ScaleLoader {
 
   int input_rows_[kPasses];
   const float* weight_scales_ = nullptr;
-  int column_stride_ = 0;
+  int weight_step_ = 0;
 };
 
 // Two warps copy the tokens' rows into each stage. TMA cannot gather, so they use cp.async.
@@ -63,6 +61,8 @@ __device__ void load_tokens(const KernelArguments& arguments, const TokenTiles& 
                             SharedState<Tile>& shared, int thread) {
   constexpr int kLinesPerPass = kTokenLoaders / kLineChunks;
   constexpr int kPasses = Tile::kTokens / kLinesPerPass;
+  // A test before each copy would make this warp slower than the tensor cores.
+  constexpr int kPassesTogether = kPasses <= 4 ? 1 : 4;
   const int line = thread / kLineChunks;
   const int chunk = thread % kLineChunks;
   const int token_tiles = *tiles.count;
@@ -74,14 +74,20 @@ __device__ void load_tokens(const KernelArguments& arguments, const TokenTiles& 
     const Gemm& gemm = arguments.gemms[work.gemm];
     const TileRows rows{arguments.slots, tiles.slots, work.tokens};
     const ScaleLoader<Tile> scales(gemm, rows, work.part, thread);
-    const int own_rows = work.tokens.rows - line;
+    const int first_row = work.tokens.first_row + min(line, work.tokens.rows - 1);
+    const int* const own_slots = tiles.slots + first_row;
+    const bool looks_up = gemm.input_row != InputRow::sorted;
     // In separate loops, so that all the look-ups are in flight at once.
     std::uint32_t input_rows[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int index = pass * kLinesPerPass + line;
-      const bool looks_up = gemm.input_row != InputRow::sorted && index < work.tokens.rows;
-      input_rows[pass] = looks_up ? rows.slot(index) : work.tokens.first_row + index;
+      input_rows[pass] = first_row + pass * kLinesPerPass;
+      if (looks_up && (pass == 0 || pass * kLinesPerPass < work.tokens.rows - line))
+        input_rows[pass] = own_slots[pass * kLinesPerPass];
+    }
+#pragma unroll
+    for (int pass = 1; pass < kPasses; ++pass) {
+      if (pass * kLinesPerPass >= work.tokens.rows - line) input_rows[pass] = input_rows[0];
     }
     if (gemm.input_row == InputRow::token) {
 #pragma unroll
@@ -100,10 +106,11 @@ __device__ void load_tokens(const KernelArguments& arguments, const TokenTiles& 
       for (int slab = 0; slab < Tile::kSlabs; ++slab, source += kLineBytes, bytes_left -= kLineBytes) {
         const std::uint32_t destination =
             shared.tokens_address(stage.slot) + slab * Tile::kSlabBytes + swizzled(line, chunk);
-        // Lines past the tile's last token keep old values, which reach only sums that are never stored.
+        // Lines past the tile's last token get a copy of another, or keep old values. Their sums are never
+        // stored.
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          if (pass * kLinesPerPass >= own_rows) continue;
+          if (pass > 0 && pass % kPassesTogether == 0 && pass * kLinesPerPass >= work.tokens.rows) break;
           copy_chunk(destination + pass * kLinesPerPass * kLineBytes,
                      row_address(source, input_rows[pass], row_bytes), bytes_left > 0);
         }
