@@ -156,7 +156,7 @@ void bind_experts(nb::module_& module) {
       .def("layer", [](const ExpertsCall& call) { return call.plan().spec().describe(); })
       .def("choice", &ExpertsCall::choice)
       .def("tactics", &ExpertsCall::tactics);
-  nb::class_<QuantizedArguments>(module, "QuantizedArguments");
+  const nb::class_<QuantizedArguments> opaque(module, "QuantizedArguments");
   module.def("quantized_arguments", &quantized_arguments);
   module.def("prepare_experts", &prepare, "x"_a, "w_gate_up"_a, "w_down"_a, "topk_ids"_a, "topk_weights"_a,
              "y"_a, "addend"_a.none(), "b_gate_up"_a.none(), "b_down"_a.none(), "w_up"_a.none(),

@@ -78,6 +78,7 @@ std::vector<Series> series_of(const Run& run) {
 
 template <typename PointOf>
 void add_series(Plot& plot, const Run& run, const std::vector<Series>& all, const PointOf& point_of) {
+  // NOLINTNEXTLINE(modernize-loop-convert): Clang 14 cannot parse libstdc++'s views::reverse.
   for (auto series = all.rbegin(); series != all.rend(); ++series) {
     Line& line = plot.lines.emplace_back(Line{series->style});
     for (const Row* row : series->rows) {

@@ -73,7 +73,8 @@ LayerLabel label_of(const Shape& shape) {
 Variant variant_of(const ShapeRequest& request) {
   try {
     Shape shape = resolve(request);
-    return {.label = label_of(shape), .shape = std::move(shape)};
+    auto label = label_of(shape);
+    return {.label = std::move(label), .shape = std::move(shape)};
   } catch (const InvalidInput& refusal) {
     return {.label = {.format = request.format.value_or(""),
                       .tp = static_cast<int>(request.tp),

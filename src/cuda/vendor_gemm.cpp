@@ -38,7 +38,7 @@ auto load(const char* name, cublasStatus_t (* /*declaration*/)(Parameters...)) {
 }
 
 // Takes only the type from the declaration, so that nothing links to the library.
-#define MOEKIT_LOAD(name) load(#name, decltype(&name){})
+#define MOEKIT_LOAD(name) load(#name, decltype(&(name)){})
 
 cudaDataType_t data_type(DType type) {
   if (type == DType::fp8_e4m3) return CUDA_R_8F_E4M3;

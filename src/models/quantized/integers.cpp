@@ -93,6 +93,7 @@ Matrix read_signed_bytes(StoredMatrix& stored, const Scheme& scheme) {
   const TensorView values = stored.table(tensor, DType::int8, stored.outputs(), stored.inputs());
   const int middle = 1 << (bits_of(scheme) - 1);
   const auto code = [&](std::int64_t output, std::int64_t input) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are signed numbers.
     const int value = entry<std::int8_t>(values, output, input);
     if (value < -middle || value >= middle)
       tensor.refuse(fmt::format("holds {}, which needs over 4 bits", value));
