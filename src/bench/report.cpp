@@ -68,6 +68,7 @@ std::vector<Series> series_of(const Run& run) {
     }
   }
   std::vector<Series> all;
+  all.reserve(by_name.size());
   for (auto& [name, series] : by_name) all.push_back(std::move(series));
   std::ranges::stable_sort(
       all, {}, [](const Series& series) { return series.lag / static_cast<double>(series.rows.size()); });
