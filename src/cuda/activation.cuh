@@ -15,6 +15,12 @@ __device__ inline float at_most(float value, float limit) { return value > limit
 __device__ inline float at_least(float value, float limit) { return value < limit ? limit : value; }
 __device__ inline float clamp(float value, float limit) { return at_least(at_most(value, limit), -limit); }
 
+__device__ inline float swiglu(float g, float u) { return g * sigmoid(g) * u; }
+__device__ inline float clamped_swiglu(const Activation& activation, float g, float u) {
+  g = at_most(g, activation.limit);
+  return g * sigmoid(activation.alpha * g) * (clamp(u, activation.limit) + activation.beta);
+}
+
 // Replaces each value of `up` with the activation's result. The kind is looked at once for all of them.
 template <int kCount>
 __device__ void activate(const Activation& activation, const float (&gate)[kCount], float (&up)[kCount]) {
@@ -23,13 +29,10 @@ __device__ void activate(const Activation& activation, const float (&gate)[kCoun
 #pragma unroll
     for (int i = 0; i < kCount; ++i) up[i] = function(gate[i], up[i]);
   };
-  if (activation.kind == Kind::swiglu) return apply([](float g, float u) { return g * sigmoid(g) * u; });
+  if (activation.kind == Kind::swiglu) return apply([](float g, float u) { return swiglu(g, u); });
   switch (activation.kind) {
     case Kind::clamped_swiglu:
-      return apply([&](float g, float u) {
-        g = at_most(g, activation.limit);
-        return g * sigmoid(activation.alpha * g) * (clamp(u, activation.limit) + activation.beta);
-      });
+      return apply([&](float g, float u) { return clamped_swiglu(activation, g, u); });
     case Kind::step_swiglu:
       return apply([&](float g, float u) {
         return at_most(g * sigmoid(g), activation.limit) * clamp(u, activation.limit);

@@ -90,10 +90,11 @@ class Sm90Executor final : public GpuExecutor {
     const Family family = family_of(spec(), weights);
     const double rows = rows_per_expert(batch);
     const bool expands = family == Family::expanded || family == Family::expanded_groups;
-    if (expands ? batch.tokens() <= 2 : rows <= 8 && !has_transposed(weights)) return kStreamNarrow;
+    if (family == Family::dense ? rows <= 8 && !has_transposed(weights) : batch.tokens() <= 2)
+      return kStreamNarrow;
     if (rows <= 20) return kStream;
     if (expands) return family == Family::expanded ? kWide : kMedium;
-    return rows <= (family == Family::dense ? 170 : 64) ? kMedium : kWide;
+    return rows <= (family == Family::dense ? 170 : 80) ? kMedium : kWide;
   }
 
   [[nodiscard]] DType product_type(int /*tactic*/, const ExpertWeights& weights) const override {

@@ -33,11 +33,12 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
   // Waits for the end of a phase of this parity. On a fresh barrier, parity 1 passes at once.
+  // The long time limit lets the warp sleep; by default it would spin, and take issue slots from others.
   __device__ void wait(int parity) {
     asm volatile(
         "{\n\t.reg .pred done;\n"
         "again:\n\t"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n\t"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000000;\n\t"
         "@!done bra again;\n}" ::"r"(address()),
         "r"(parity)
         : "memory");
@@ -79,6 +80,14 @@ struct RingCursor {
 
 __device__ inline void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");
+}
+
+// The two consumers hand a baton back and forth: one waits for it, and the other passes it on.
+__device__ inline void wait_for_baton(int consumer) {
+  asm volatile("bar.sync %0, %1;" ::"r"(consumer + 3), "n"(2 * kWarpgroupThreads) : "memory");
+}
+__device__ inline void pass_baton(int consumer) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(4 - consumer), "n"(2 * kWarpgroupThreads) : "memory");
 }
 
 __device__ inline unsigned read_acquiring(const unsigned* counter) {

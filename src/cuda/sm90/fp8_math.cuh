@@ -18,10 +18,16 @@ struct Fp8Math {
   template <int kWidth, typename Tile>
   static __device__ void multiply(const Piece<Tile>& piece, Sums<Tile, kWidth>& sums) {
     // As many blocks are multiplied together as have room for a second set of sums.
-    constexpr int kTogether = kWidth <= 80 ? Tile::kBlocks : 1;
+    constexpr int kTogether = kWidth <= 64 ? Tile::kBlocks : 1;
+    // Left alone, consumers that share a tile multiply at the same time, then both leave the tensor cores
+    // idle.
+    constexpr bool kAlternates = !Tile::kTakeTurns && kWidth > 32;
+    // The scales of this many times 8 tokens are fetched while the products run.
+    constexpr int kEarly = kWidth <= 112 ? kWidth / 8 : 6;
     const int steps = Tile::stages_of(piece.gemm);
     const bool block_scales = piece.gemm.scales_whole_blocks();
     float partial[kTogether][kWidth / 2] = {};
+    if (kAlternates && piece.consumer == 1) pass_baton(1);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, piece.stage.advance()) {
       const int slot = piece.stage.slot;
@@ -33,6 +39,7 @@ struct Fp8Math {
       for (int round = 0; round < Tile::kSlabs * Tile::kBlocks; round += kTogether) {
         const int slab = round / Tile::kBlocks;
         const int first_block = round % Tile::kBlocks;
+        if (kAlternates) wait_for_baton(piece.consumer);
         begin_products();
 #pragma unroll
         for (int i = 0; i < 4 * kTogether; ++i) {
@@ -42,6 +49,7 @@ struct Fp8Math {
                             tokens.at(slab * Tile::kSlabBytes + offset), offset > 0);
         }
         commit_products();
+        if (kAlternates) pass_baton(piece.consumer);
 
         const float* scales = piece.shared.scales[slot] + slab * Tile::kScalesPerBlock;
         float weight_scales[kTogether];
@@ -52,21 +60,35 @@ struct Fp8Math {
                   ? scales[Tile::kTokens + (piece.first_row() + piece.warp_row(first_block + i)) / 16]
                   : 1;
         }
+        float factors[kWidth / 8][kTogether][2];
+        const auto find_factors = [&](int group) {
+          const float2 pair = scales_of_tokens(scales, group);
+#pragma unroll
+          for (int i = 0; i < kTogether; ++i) {
+            factors[group][i][0] = weight_scales[i] * pair.x;
+            factors[group][i][1] = weight_scales[i] * pair.y;
+          }
+        };
+#pragma unroll
+        for (int group = 0; group < kEarly; ++group) {
+          find_factors(group);
+          pin(factors[group]);
+        }
         wait_for_products<0>();
         pin(partial);
 #pragma unroll
         for (int group = 0; group < kWidth / 8; ++group) {
-          const float2 token_scales = scales_of_tokens(scales, group);
+          if (group >= kEarly) find_factors(group);
 #pragma unroll
           for (int i = 0; i < 4 * kTogether; ++i) {
             float& sum = sums[first_block + i / 4][4 * group + i % 4];
-            sum = fmaf(partial[i / 4][4 * group + i % 4],
-                       weight_scales[i / 4] * (i % 2 == 0 ? token_scales.x : token_scales.y), sum);
+            sum = fmaf(partial[i / 4][4 * group + i % 4], factors[group][i / 4][i % 2], sum);
           }
         }
       }
       piece.release(slot);
     }
+    if (kAlternates && piece.consumer == 0) wait_for_baton(0);
   }
 
   template <typename Tile>

@@ -70,9 +70,9 @@ __device__ void consume(const KernelArguments& arguments, const TokenTiles& tile
       multiply_piece(piece, sums);
       Tile::finish(piece, sums);
       if (work.gemm == 0) {
-        store_activated<T>(arguments.gemms[0], piece, sums);
+        store_first<T>(arguments.gemms[0], piece, sums);
       } else {
-        store_rounded<T>(arguments.gemms[1], piece, sums);
+        store_second<T>(arguments.gemms[1], piece, sums);
       }
     }
     __syncwarp();

@@ -11,7 +11,7 @@ __device__ inline void stage_sum(std::uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
-// GEMM 1: fp32 sums pass through the activation. The loop is rolled, so each activation is compiled once.
+// Passes fp32 sums through any activation. The loop is rolled, so each activation is compiled once.
 template <typename T, typename Tile>
 __device__ void store_activated(const Gemm& gemm, const Piece<Tile>& piece, const Sums<Tile>& sums) {
   using Staged = StagedSums<Tile::kConsumerRows>;
@@ -57,22 +57,30 @@ __device__ inline void stage_transposed(std::uint32_t address, const std::uint32
                : "memory");
 }
 
-template <typename Tile>
-__device__ void add_bias(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile>& sums) {
+// With a gate, block 0 holds its sums and block 1 those of the same outputs of `up`.
+template <bool kGated, typename Tile>
+__device__ void add_biases(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile>& sums) {
+  if (gemm.up.bias == nullptr && (!kGated || gemm.gate.bias == nullptr)) return;
   const auto bias = [&](int block, int upper) {
-    const int output = piece.weight_tile * Tile::kConsumerRows + piece.warp_row(block) + 8 * upper +
-                       threadIdx.x % kWarpSize / 4;
-    return output < gemm.width ? read_bias(gemm.up, piece.rows.tile.expert, output) : 0;
+    const Matrices& matrices = kGated && block == 0 ? gemm.gate : gemm.up;
+    const int first = kGated ? piece.weight_tile * kBlockRows + piece.warp_row(0)
+                             : piece.weight_tile * Tile::kConsumerRows + piece.warp_row(block);
+    const int output = first + 8 * upper + threadIdx.x % kWarpSize / 4;
+    return output < gemm.width && matrices.bias != nullptr
+               ? read_bias(matrices, piece.rows.tile.expert, output)
+               : 0;
   };
   update_rows(sums, bias, [](float& sum, float value) { sum += value; });
 }
 
-// GEMM 2: with no activation the sums can be rounded first, which halves the staging traffic.
-template <typename T, typename Tile>
-__device__ void store_rounded(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile>& sums) {
+// Stores kBlocks blocks of results that are found in registers: find(block, index of a sum, results) gives
+// those of eight sums. Rounding them first halves the staging traffic.
+template <typename T, int kBlocks, typename Tile, typename Find>
+__device__ __forceinline__ void store_rounded(const Gemm& gemm, const Piece<Tile>& piece, Find find) {
+  constexpr int kOutputs = kBlocks * kBlockRows;
   constexpr int kBatch = Tile::kTokens % 32 == 0 ? 32 : 16;
-  constexpr int kTokenBytes = Tile::kConsumerRows * sizeof(T) + kChunkBytes;
-  constexpr int kLanesPerToken = Tile::kConsumerRows * sizeof(T) / kChunkBytes;
+  constexpr int kTokenBytes = kOutputs * sizeof(T) + kChunkBytes;
+  constexpr int kLanesPerToken = kOutputs * sizeof(T) / kChunkBytes;
   constexpr int kTokensPerPass = kWarpgroupThreads / kLanesPerToken;
   static_assert(Tile::kTokens % kBatch == 0 && kBatch * kTokenBytes <= Tile::kStagingBytes);
   const int thread = threadIdx.x % kWarpgroupThreads;
@@ -82,22 +90,22 @@ __device__ void store_rounded(const Gemm& gemm, const Piece<Tile>& piece, Sums<T
                                    (thread / kWarpSize * 16 + lane / 8 % 2 * 8) * sizeof(T);
   const int own_token = thread / kLanesPerToken;
   const int own_chunk = thread % kLanesPerToken;
-  const int output = piece.weight_tile * Tile::kConsumerRows + own_chunk * (kChunkBytes / sizeof(T));
+  const int output = piece.weight_tile * kOutputs + own_chunk * (kChunkBytes / sizeof(T));
   const int own_rows = output < gemm.width ? piece.rows.tile.rows - own_token : 0;
   const std::uint32_t stride = gemm.output_stride;
   T* const destination = static_cast<T*>(gemm.output) + output;
   const bool scatters = Tile::kOwnSortSlots > 0 && gemm.scatters;
 
-  if (gemm.up.bias != nullptr) add_bias(gemm, piece, sums);
 #pragma unroll
   for (int first = 0; first < Tile::kTokens; first += kBatch) {
     if (first >= piece.rows.tile.rows) break;
     sync_warpgroup(piece.consumer);
 #pragma unroll
-    for (int i = 0; i < Tile::kBlocks * kBatch / 16; ++i) {
-      const int block = i % Tile::kBlocks;
-      const int token = i / Tile::kBlocks * 16;
-      const float* values = &sums[block][(first + token) / 2];
+    for (int i = 0; i < kBlocks * kBatch / 16; ++i) {
+      const int block = i % kBlocks;
+      const int token = i / kBlocks * 16;
+      float values[8];
+      find(block, (first + token) / 2, values);
       stage_transposed(matrix_row + token * kTokenBytes + block * kBlockRows * sizeof(T),
                        {round_pair<T>(values[0], values[1]), round_pair<T>(values[2], values[3]),
                         round_pair<T>(values[4], values[5]), round_pair<T>(values[6], values[7])});
@@ -118,6 +126,40 @@ __device__ void store_rounded(const Gemm& gemm, const Piece<Tile>& piece, Sums<T
       *reinterpret_cast<uint4*>(destination + std::uint64_t{row} * stride) = chunks[pass];
     }
   }
+}
+
+template <typename T, typename Tile>
+__device__ void store_second(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile>& sums) {
+  add_biases<false>(gemm, piece, sums);
+  store_rounded<T, Tile::kBlocks>(gemm, piece, [&](int block, int index, float(&values)[8]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = sums[block][index + i];
+  });
+}
+
+// Where a thread holds both gate and up, the SwiGLUs are unrolled over its registers. That is several times
+// as fast as the rolled loop, which every other case takes.
+template <typename T, typename Tile>
+__device__ void store_first(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile>& sums) {
+  if constexpr (Tile::kBlocks == 2) {
+    const Activation& activation = gemm.activation;
+    const bool clamps = activation.kind == Activation::Kind::clamped_swiglu;
+    if ((clamps || activation.kind == Activation::Kind::swiglu) && gemm.loads_two_matrices() &&
+        !gemm.weighs) {
+      add_biases<true>(gemm, piece, sums);
+      return store_rounded<T, 1>(gemm, piece, [&](int /*block*/, int index, float(&values)[8]) {
+        if (clamps) {
+#pragma unroll
+          for (int i = 0; i < 8; ++i)
+            values[i] = clamped_swiglu(activation, sums[0][index + i], sums[1][index + i]);
+        } else {
+#pragma unroll
+          for (int i = 0; i < 8; ++i) values[i] = swiglu(sums[0][index + i], sums[1][index + i]);
+        }
+      });
+    }
+  }
+  store_activated<T>(gemm, piece, sums);
 }
 
 }  // namespace moekit::cuda::sm90
