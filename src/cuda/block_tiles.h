@@ -29,11 +29,11 @@ struct BlockTile {
   int weight_tile;
 };
 
-__device__ inline BlockTile find_block_tile(const BlockGemm& work, int weight_rows, int tile_rows) {
+__device__ inline BlockTile find_block_tile(const BlockGemm& work, int block, int weight_rows,
+                                            int tile_rows) {
   const bool dense = work.tiles.tiles == nullptr;
   const int token_tiles = dense ? ceil_div(work.dense_rows, tile_rows) : *work.tiles.count;
   const int weight_tiles = work.gemm.weight_tiles(weight_rows);
-  const int block = blockIdx.x;
   if (block / weight_tiles >= token_tiles) return {};
   const TilePair pair = nth_tile_pair(block, token_tiles, weight_tiles, kBandTiles);
   if (!dense) return {work.tiles.tiles[pair.token_tile], pair.weight_tile};

@@ -272,4 +272,17 @@ class InputPassWarp {
   unsigned row_largest_ = 0;
 };
 
+// A whole block's work on piece number `block` of pass_blocks.
+__device__ inline void run_pass_block(const InputPass& pass, const Slots& slots, const TokenTiles& tiles,
+                                      int block) {
+  TokenTile tile{};
+  if (pass.rows == InputRow::sorted) {
+    if (block / pass.pieces >= *tiles.count) return;
+    tile = tiles.tiles[block / pass.pieces];
+  }
+  const int warps = blockDim.x / kWarpSize;
+  InputPassWarp(pass, slots, tile)
+      .run(block % pass.pieces * warps + threadIdx.x / kWarpSize, pass.pieces * warps);
+}
+
 }  // namespace moekit::cuda

@@ -40,6 +40,11 @@ struct InputPass {
 // A warp takes this many values of a row at a time.
 inline constexpr int kPassChunk = 256;
 
+// The blocks that a pass takes, if each does one piece.
+inline int pass_blocks(const InputPass& pass, const TokenTiles& tiles) {
+  return pass.pieces * (pass.rows == InputRow::sorted ? tiles.capacity : 1);
+}
+
 // For back ends whose GEMM kernels do not run the pass themselves.
 void run_input_pass(const InputPass& pass, const Slots& slots, const TokenTiles& tiles, void* stream);
 

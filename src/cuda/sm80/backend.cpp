@@ -1,4 +1,5 @@
 #include "cuda/backends.h"
+#include "cuda/counters.h"
 #include "cuda/executor.h"
 #include "cuda/sm80/gemm.h"
 
@@ -7,7 +8,8 @@ namespace {
 
 class Sm80Executor final : public GpuExecutor {
  public:
-  using GpuExecutor::GpuExecutor;
+  Sm80Executor(const LayerSpec& spec, Device device, std::int64_t chunk_tokens)
+      : GpuExecutor(spec, device, chunk_tokens), counters_(device.index, 2) {}
 
   [[nodiscard]] Refusal refusal(int /*tactic*/, const ExpertWeights& weights,
                                 const Batch& batch) const override {
@@ -26,9 +28,22 @@ class Sm80Executor final : public GpuExecutor {
   }
   void multiply(int tactic, const ExpertWeights& /*weights*/, const LayerGemms& work,
                 void* stream) const override {
-    const auto multiply_one = is_quantized(spec()->format) ? sm80::multiply_quantized : sm80::multiply_dense;
-    launch_in_turn(work, stream, [&](const BlockGemm& gemm) { multiply_one(tactic, gemm, stream); });
+    if (!is_quantized(spec()->format)) {
+      return launch_in_turn(work, stream,
+                            [&](const BlockGemm& gemm) { sm80::multiply_dense(tactic, gemm, stream); });
+    }
+    for (int index = 0; index < 2; ++index) {
+      const InputPass& pass = work.passes.at(index);
+      sm80::multiply_quantized(tactic,
+                               {{.gemm = work.gemms.at(index), .slots = work.slots, .tiles = work.tiles},
+                                pass,
+                                pass_blocks(pass, work.tiles),
+                                counters_.data()},
+                               stream);
+    }
   }
+
+  Counters counters_;
 };
 
 class Sm80Backend final : public Backend {

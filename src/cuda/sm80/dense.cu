@@ -60,6 +60,20 @@ struct Dense {
   using Multiplier = DenseMultiplier<Tile>;
 };
 
+template <typename Tile>
+__global__ void __launch_bounds__(kThreads) dense_kernel(const __grid_constant__ BlockGemm work) {
+  wait_for_previous_kernel();
+  multiply_tile<Tile>(work, blockIdx.x);
+}
+
+template <typename Operands, int kTactic>
+void launch(const BlockGemm& work, void* stream) {
+  using Sizes = Tile<Operands, kTactic>;
+  launch_chained(dense_kernel<Sizes>,
+                 {block_count(work, Sizes::kRows, Sizes::kTokens), kThreads, Sizes::kSharedBytes}, work,
+                 stream);
+}
+
 template <typename Operands>
 void launch_tactic(int tactic, const BlockGemm& work, void* stream) {
   constexpr std::array kLaunchers = {launch<Operands, kNarrow>, launch<Operands, kMedium>,

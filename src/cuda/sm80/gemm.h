@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "cuda/block_tiles.h"
+#include "cuda/input_pass.h"
 
 namespace moekit::cuda::sm80 {
 
@@ -32,8 +33,16 @@ inline Tactic tactic_for(Format format, double rows) {
   return rows <= 48 || is_quantized(format) ? kMedium : kWide;
 }
 
+// A GEMM whose launch begins with the blocks of the pass that makes its input.
+struct FusedGemm : BlockGemm {
+  InputPass pass{};
+  int pass_blocks = 0;
+  // Two counters that are zero between launches.
+  unsigned* counters = nullptr;
+};
+
 // Both take 16-bit inputs, any layout but `irregular`, and a width that is a multiple of 4.
 void multiply_dense(int tactic, const BlockGemm& work, void* stream);
-void multiply_quantized(int tactic, const BlockGemm& work, void* stream);
+void multiply_quantized(int tactic, const FusedGemm& work, void* stream);
 
 }  // namespace moekit::cuda::sm80

@@ -83,11 +83,10 @@ __device__ void store(const Gemm& gemm, const TileRows& rows, int weight_tile, t
 }
 
 template <typename Tile>
-__global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ BlockGemm work) {
+__device__ void multiply_tile(const BlockGemm& work, int block) {
   extern __shared__ __align__(128) unsigned char shared[];
   const Gemm& gemm = work.gemm;
-  wait_for_previous_kernel();
-  const BlockTile tile = find_block_tile(work, Tile::kRows, Tile::kTokens);
+  const BlockTile tile = find_block_tile(work, block, Tile::kRows, Tile::kTokens);
   if (tile.tokens.rows == 0) return;
   const TileRows rows{work.slots, work.tiles.slots, tile.tokens};
   const std::conditional_t<Tile::kBits == 4, RecordLoader<Tile>, LineLoader<Tile>> weights(
@@ -115,14 +114,6 @@ __global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ 
   multiplier.finish(sums);
   __syncthreads();
   store<Tile>(gemm, rows, tile.weight_tile, sums, reinterpret_cast<float*>(shared));
-}
-
-template <typename Operands, int kTactic>
-void launch(const BlockGemm& work, void* stream) {
-  using Sizes = Tile<Operands, kTactic>;
-  launch_chained(gemm_kernel<Sizes>,
-                 {block_count(work, Sizes::kRows, Sizes::kTokens), kThreads, Sizes::kSharedBytes}, work,
-                 stream);
 }
 
 }  // namespace moekit::cuda::sm80

@@ -1,8 +1,10 @@
+#include "cuda/counters.cuh"
 #include "cuda/formats/e4m3.cuh"
 #include "cuda/formats/fp4.cuh"
 #include "cuda/formats/group_scales.cuh"
 #include "cuda/formats/int4.cuh"
 #include "cuda/formats/int8.cuh"
+#include "cuda/input_pass.cuh"
 #include "cuda/sm80/kernel.cuh"
 
 namespace moekit::cuda::sm80 {
@@ -76,14 +78,50 @@ struct Expanding : StoredAsRows {
   using Multiplier = ExpandingMultiplier<Codec, Tile>;
 };
 
+// The first blocks to start run the pass, and the rest wait for them. Returns this block's number among
+// the rest, or a negative one.
+__device__ __noinline__ int run_pass_first(const FusedGemm& work) {
+  extern __shared__ __align__(128) int ticket[];
+  unsigned* const progress = work.counters + 1;
+  if (threadIdx.x == 0) ticket[0] = static_cast<int>(count_around(work.counters, gridDim.x));
+  __syncthreads();
+  const int block = ticket[0];
+  if (block < work.pass_blocks) {
+    run_pass_block(work.pass, work.slots, work.tiles, block);
+  } else if (threadIdx.x == 0) {
+    wait_for_count(progress, work.pass_blocks);
+  }
+  __syncthreads();
+  // Every block counts, so that the last returns the counter to zero.
+  if (threadIdx.x == 0) {
+    if (block < work.pass_blocks) release_writes();
+    count_around(progress, gridDim.x);
+  }
+  return block - work.pass_blocks;
+}
+
+template <typename Tile>
+__global__ void __launch_bounds__(kThreads) expanding_kernel(const __grid_constant__ FusedGemm work) {
+  wait_for_previous_kernel();
+  const int block = work.pass_blocks == 0 ? static_cast<int>(blockIdx.x) : run_pass_first(work);
+  if (block >= 0) multiply_tile<Tile>(work, block);
+}
+
+template <typename Operands, int kTactic>
+void launch(const FusedGemm& work, void* stream) {
+  using Sizes = Tile<Operands, kTactic>;
+  const std::int64_t blocks = work.pass_blocks + block_count(work, Sizes::kRows, Sizes::kTokens);
+  launch_chained(expanding_kernel<Sizes>, {blocks, kThreads, Sizes::kSharedBytes}, work, stream);
+}
+
 template <typename Codec>
-void launch_tactic(int tactic, const BlockGemm& work, void* stream) {
+void launch_tactic(int tactic, const FusedGemm& work, void* stream) {
   constexpr std::array kLaunchers = {launch<Expanding<Codec>, kNarrow>, launch<Expanding<Codec>, kMedium>};
   kLaunchers.at(tactic)(work, stream);
 }
 
 template <typename T>
-void launch_format(int tactic, const BlockGemm& work, void* stream) {
+void launch_format(int tactic, const FusedGemm& work, void* stream) {
   switch (work.gemm.format) {
     case Format::mxfp4:
       return launch_tactic<Mxfp4<T>>(tactic, work, stream);
@@ -100,7 +138,7 @@ void launch_format(int tactic, const BlockGemm& work, void* stream) {
 
 }  // namespace
 
-void multiply_quantized(int tactic, const BlockGemm& work, void* stream) {
+void multiply_quantized(int tactic, const FusedGemm& work, void* stream) {
   if (work.gemm.input_type == DType::fp16) return launch_format<__half>(tactic, work, stream);
   launch_format<__nv_bfloat16>(tactic, work, stream);
 }

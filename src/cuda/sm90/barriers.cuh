@@ -1,8 +1,9 @@
 #pragma once
 
 #include "cuda/async_copy.cuh"
+#include "cuda/counters.cuh"
 
-// How the warps of a block, and the blocks of the grid, wait for each other.
+// How the warps of a block wait for each other.
 namespace moekit::cuda::sm90 {
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -89,19 +90,5 @@ __device__ inline void wait_for_baton(int consumer) {
 __device__ inline void pass_baton(int consumer) {
   asm volatile("bar.arrive %0, %1;" ::"r"(4 - consumer), "n"(2 * kWarpgroupThreads) : "memory");
 }
-
-__device__ inline unsigned read_acquiring(const unsigned* counter) {
-  unsigned value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-  return value;
-}
-
-// Adds 1 to a counter that returns to zero after `period` steps, and so is ready for the next launch.
-__device__ inline unsigned count_around(unsigned* counter, unsigned period) {
-  return atomicInc(counter, period - 1);
-}
-
-// Orders all writes that this thread has seen before its next count.
-__device__ inline void release_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 }  // namespace moekit::cuda::sm90

@@ -47,11 +47,6 @@ class Schedule {
   unsigned token_tiles_;
 };
 
-__device__ inline void wait_for_count(const unsigned* counter, unsigned count) {
-  while (read_acquiring(counter) < count) {
-  }
-}
-
 // Tells a warp when a GEMM's input is ready for a token tile. Each look covers 32 tiles, so few are needed.
 class InputWatcher {
  public:
