@@ -29,6 +29,7 @@ std::string csv_text(const Run& run) {
     entry["format_version"] = kResultsFormatVersion;
     entry["stages"] = stages_label(*row++);
     std::vector<std::string> fields;
+    fields.reserve(kColumns.size());
     for (const char* column : kColumns) {
       fields.push_back(printable(
           entry.get(column, run.shape.get(column, run.method.get(column, run.environment[column])))));
