@@ -124,6 +124,11 @@ MOEKIT_TEST_ON(Graphs, Device::cuda());
 // The other tests skip a tactic that refuses, so they would pass if every case fell to the general kernel.
 class FastBackEnds : public DeviceTest {
  protected:
+  void SetUp() override {
+    DeviceTest::SetUp();
+    if (std::getenv("CUDA_FORCE_PTX_JIT") != nullptr) GTEST_SKIP() << "the sm90 kernels have no PTX to load";
+  }
+
   static void expect_accepted(LayerCase setup) {
     setup.biases = Biases::both;
     for (const int tokens : {1, 300}) {

@@ -56,7 +56,7 @@ def mxfp4(shape, names=("weight_packed", "weight_scale"), types=(torch.uint8, to
 def nvfp4(shape, divides=False, whole=None):
     packed, values = fp4_values(shape)
     whole = torch.empty(()).uniform_(1e-4, 3e-4) if whole is None else whole
-    scales = (random_scales(shape, (1, 16), 3) / 2e-4).to(E4M3)
+    scales = (random_scales(shape, (1, 16), 3) / 2e-4).clamp(max=448).to(E4M3)
     tensors = (
         {"weight_packed": packed, "weight_global_scale": 1 / whole[None]}
         if divides

@@ -83,12 +83,4 @@ __device__ inline void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");
 }
 
-// The two consumers hand a baton back and forth: one waits for it, and the other passes it on.
-__device__ inline void wait_for_baton(int consumer) {
-  asm volatile("bar.sync %0, %1;" ::"r"(consumer + 3), "n"(2 * kWarpgroupThreads) : "memory");
-}
-__device__ inline void pass_baton(int consumer) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(4 - consumer), "n"(2 * kWarpgroupThreads) : "memory");
-}
-
 }  // namespace moekit::cuda::sm90

@@ -19,15 +19,9 @@ struct Fp8Math {
   static __device__ void multiply(const Piece<Tile>& piece, Sums<Tile, kWidth>& sums) {
     // As many blocks are multiplied together as have room for a second set of sums.
     constexpr int kTogether = kWidth <= 64 ? Tile::kBlocks : 1;
-    // Left alone, consumers that share a tile multiply at the same time, then both leave the tensor cores
-    // idle.
-    constexpr bool kAlternates = !Tile::kTakeTurns && kWidth > 32;
-    // The scales of this many times 8 tokens are fetched while the products run.
-    constexpr int kEarly = kWidth <= 112 ? kWidth / 8 : 6;
     const int steps = Tile::stages_of(piece.gemm);
     const bool block_scales = piece.gemm.scales_whole_blocks();
     float partial[kTogether][kWidth / 2] = {};
-    if (kAlternates && piece.consumer == 1) pass_baton(1);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, piece.stage.advance()) {
       const int slot = piece.stage.slot;
@@ -35,11 +29,12 @@ struct Fp8Math {
       const TileDescriptor tokens(piece.shared.tokens_address(slot));
       piece.wait_for_stage();
       if (step == steps - 1) piece.end_turn();
+      Packed<float, 4> token_scales[ceil_div(kWidth, 16)];
+      float weight_scales[Tile::kBlocks];
 #pragma unroll
       for (int round = 0; round < Tile::kSlabs * Tile::kBlocks; round += kTogether) {
         const int slab = round / Tile::kBlocks;
         const int first_block = round % Tile::kBlocks;
-        if (kAlternates) wait_for_baton(piece.consumer);
         begin_products();
 #pragma unroll
         for (int i = 0; i < 4 * kTogether; ++i) {
@@ -49,46 +44,31 @@ struct Fp8Math {
                             tokens.at(slab * Tile::kSlabBytes + offset), offset > 0);
         }
         commit_products();
-        if (kAlternates) pass_baton(piece.consumer);
 
-        const float* scales = piece.shared.scales[slot] + slab * Tile::kScalesPerBlock;
-        float weight_scales[kTogether];
+        // wgmma leaves little of shared memory's bandwidth, so a slab's scales are read once, in wide loads.
+        if (first_block == 0) {
+          const float* scales = piece.shared.scales[slot] + slab * Tile::kScalesPerBlock;
 #pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          weight_scales[i] =
-              block_scales
-                  ? scales[Tile::kTokens + (piece.first_row() + piece.warp_row(first_block + i)) / 16]
-                  : 1;
-        }
-        float factors[kWidth / 8][kTogether][2];
-        const auto find_factors = [&](int group) {
-          const float2 pair = scales_of_tokens(scales, group);
-#pragma unroll
-          for (int i = 0; i < kTogether; ++i) {
-            factors[group][i][0] = weight_scales[i] * pair.x;
-            factors[group][i][1] = weight_scales[i] * pair.y;
+          for (int group = 0; group < ceil_div(kWidth, 16); ++group) {
+            token_scales[group] =
+                reinterpret_cast<const Packed<float, 4>*>(scales)[4 * group + threadIdx.x % 4];
           }
-        };
 #pragma unroll
-        for (int group = 0; group < kEarly; ++group) {
-          find_factors(group);
-          pin(factors[group]);
+          for (int block = 0; block < Tile::kBlocks; ++block) {
+            weight_scales[block] =
+                block_scales ? scales[Tile::kTokens + (piece.first_row() + piece.warp_row(block)) / 16] : 1;
+          }
         }
         wait_for_products<0>();
         pin(partial);
-#pragma unroll
-        for (int group = 0; group < kWidth / 8; ++group) {
-          if (group >= kEarly) find_factors(group);
-#pragma unroll
-          for (int i = 0; i < 4 * kTogether; ++i) {
-            float& sum = sums[first_block + i / 4][4 * group + i % 4];
-            sum = fmaf(partial[i / 4][4 * group + i % 4], factors[group][i / 4][i % 2], sum);
-          }
-        }
+        for_each_sum(partial, [&](float product, int block, int /*upper*/, int index) {
+          const float token_scale = token_scales[index / 8].values[index / 4 % 2 * 2 + index % 2];
+          float& sum = sums[first_block + block][index];
+          sum = fmaf(product, weight_scales[first_block + block] * token_scale, sum);
+        });
       }
       piece.release(slot);
     }
-    if (kAlternates && piece.consumer == 0) wait_for_baton(0);
   }
 
   template <typename Tile>

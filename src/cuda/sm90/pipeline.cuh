@@ -73,7 +73,7 @@ struct SharedState {
   // The swizzle repeats every 1024 bytes.
   alignas(1024) unsigned char stages[Tile::kStages][Tile::kStageBytes];
   alignas(16) unsigned char staging[kConsumers][Tile::kStagingBytes];
-  alignas(8) float scales[Tile::kStages][Tile::kStageScales];
+  alignas(16) float scales[Tile::kStages][Tile::kStageScales];
   Work queue[kQueueLength];
   BlockSort<Tile::kOwnSortSlots> sort;
 

@@ -47,7 +47,7 @@ constexpr Shape shape_of(Family family, int tactic) {
   constexpr std::array<std::array<Shape, kTacticNames.size()>, 4> kShapes = {{
       // stream_narrow         stream                medium                wide
       {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  160, 1, 4}, {2, false, 160, 1, 8}}},  // dense
-      {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  128, 1, 4}, {2, false, 128, 1, 8}}},  // fp8
+      {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  112, 1, 4}, {2, false, 112, 1, 8}}},  // fp8
       {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {},                    {2, false, 160, 1, 8}}},  // expanded
       {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {2, false, 64,  2, 8}, {}}},                     // groups
   }};

@@ -31,18 +31,21 @@ class ScaleLoader {
   }
 
   __device__ void load(const Gemm& gemm, int step, float* scales, int thread) const {
+    // For FP8 products, the four of each 16 tokens that one thread scales lie together.
+    const int place =
+        Tile::kFamily == Family::fp8 ? (thread & ~14) | (thread & 6) << 1 | (thread & 8) >> 2 : thread;
 #pragma unroll
     for (int i = 0; i < Tile::kScaleBlocks; ++i) {
       const int input = min(step * Tile::kStageDepth + i * kInputBlock, gemm.depth - 1);
-      float* const destination = scales + i * Tile::kScalesPerBlock + thread;
+      float* const destination = scales + i * Tile::kScalesPerBlock;
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (input_rows_[pass] < 0) continue;
-        copy_word(shared_address(destination + pass * kTokenLoaders),
+        copy_word(shared_address(destination + pass * kTokenLoaders + place),
                   gemm.input_scale(input_rows_[pass], input));
       }
       if (Tile::kFamily != Family::fp8 || weight_scales_ == nullptr) continue;
-      copy_word(shared_address(destination + Tile::kTokens),
+      copy_word(shared_address(destination + Tile::kTokens + thread),
                 weight_scales_ + input / kInputBlock * weight_step_);
     }
   }
