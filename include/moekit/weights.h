@@ -25,8 +25,7 @@ struct ScaleGrid {
 enum class Packing : std::uint8_t {
   // [experts, out, ⌈in/2⌉], with the even input in the low nibble.
   plain,
-  // [experts, bytes], as `pack` makes them for a kind of device. FP4 formats then hold their scales too.
-  cpu,
+  // [experts, bytes], as `pack` makes them for GPUs. FP4 formats then hold their scales too.
   cuda,
 };
 
