@@ -44,6 +44,8 @@ struct Fp8Math {
                             tokens.at(slab * Tile::kSlabBytes + offset), offset > 0);
         }
         commit_products();
+        // Or ptxas starts on the scales between the products, which then wait for them.
+        if (first_block == 0) __syncwarp();
 
         // wgmma leaves little of shared memory's bandwidth, so a slab's scales are read once, in wide loads.
         if (first_block == 0) {

@@ -13,7 +13,8 @@ class ScaleLoader {
     for (int pass = 0; pass < kPasses; ++pass) {
       const int index = pass * kTokenLoaders + thread;
       const bool copies = Tile::kQuantized && gemm.input_scales != nullptr && index < rows.tile.rows;
-      input_rows_[pass] = copies ? rows.input_row(gemm, index) : -1;
+      first_scales_[pass] =
+          copies ? static_cast<unsigned>(rows.input_row(gemm, index)) * gemm.input_scales_per_row : kNone;
     }
     if (Tile::kFamily != Family::fp8 || thread >= Tile::kRows / 16 || !gemm.scales_whole_blocks()) return;
     constexpr int kHalfRows = Tile::kConsumerRows / 2;
@@ -36,26 +37,30 @@ class ScaleLoader {
         Tile::kFamily == Family::fp8 ? (thread & ~14) | (thread & 6) << 1 | (thread & 8) >> 2 : thread;
 #pragma unroll
     for (int i = 0; i < Tile::kScaleBlocks; ++i) {
-      const int input = min(step * Tile::kStageDepth + i * kInputBlock, gemm.depth - 1);
+      // Only a stage of several blocks can reach past the last one.
+      unsigned block = static_cast<unsigned>(step) * Tile::kStageDepth / kInputBlock + i;
+      if (i > 0) block = min(block, static_cast<unsigned>(gemm.depth - 1) / kInputBlock);
+      const unsigned token_block = gemm.input_scales_per_row > 1 ? block : 0;
       float* const destination = scales + i * Tile::kScalesPerBlock;
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (input_rows_[pass] < 0) continue;
+        if (first_scales_[pass] == kNone) continue;
         copy_word(shared_address(destination + pass * kTokenLoaders + place),
-                  gemm.input_scale(input_rows_[pass], input));
+                  gemm.input_scales + (first_scales_[pass] + token_block));
       }
       if (Tile::kFamily != Family::fp8 || weight_scales_ == nullptr) continue;
-      copy_word(shared_address(destination + Tile::kTokens + thread),
-                weight_scales_ + input / kInputBlock * weight_step_);
+      copy_word(shared_address(destination + Tile::kTokens + thread), weight_scales_ + block * weight_step_);
     }
   }
 
  private:
   static constexpr int kPasses = ceil_div(Tile::kTokens, kTokenLoaders);
+  static constexpr unsigned kNone = ~0U;
 
-  int input_rows_[kPasses];
+  // The executor's limit on a chunk keeps these under 2^32.
+  unsigned first_scales_[kPasses];
   const float* weight_scales_ = nullptr;
-  int weight_step_ = 0;
+  unsigned weight_step_ = 0;
 };
 
 // Two warps copy the tokens' rows into each stage. TMA cannot gather, so they use cp.async.
