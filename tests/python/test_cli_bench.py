@@ -5,22 +5,8 @@ import subprocess
 
 import pytest
 
-from bench_support import QUICK, ROOT, SMALL, bench
+from bench_support import FORMATS, QUICK, ROOT, SMALL, bench
 from run_support import PROGRAM, moekit
-
-FORMATS = [
-    "fp32",
-    "fp16",
-    "bf16",
-    "fp8",
-    "fp8_tensor",
-    "fp8_channel",
-    "mxfp8",
-    "mxfp4",
-    "nvfp4",
-    "int8",
-    "int4",
-]
 
 
 def test_a_row_has_a_checked_time_and_its_rates(device):

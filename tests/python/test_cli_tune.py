@@ -8,24 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from bench_support import FORMATS
+
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / "build/moekit"
 FIXTURES = ROOT / "tests/data/tuning"
 SMALL = ["--experts", "8", "--top-k", "2", "--hidden", "256", "--inter", "128"]
 QUICK = ["--device", "cpu", "--threads", "1", "--time-ms", "1"]
-FORMATS = [
-    "fp32",
-    "fp16",
-    "bf16",
-    "fp8",
-    "fp8_tensor",
-    "fp8_channel",
-    "mxfp8",
-    "mxfp4",
-    "nvfp4",
-    "int8",
-    "int4",
-]
 
 
 def moekit(*arguments, tables="", code=0):
