@@ -1,0 +1,14 @@
+#include "plan/training_backends.h"
+
+namespace moekit {
+
+const TrainingBackend* training_backend_for(Device::Kind kind) {
+  if (kind == Device::Kind::cpu) return nullptr;
+#if MOEKIT_WITH_CUDA
+  return nullptr;
+#else
+  return nullptr;
+#endif
+}
+
+}  // namespace moekit
