@@ -33,6 +33,9 @@ struct PlanOptions {
   // The ids that tokens choose among, on all ranks, which picks among rows that were tuned for shards.
   // 0 takes the rows of the smallest total that has this layer's ids.
   int total_experts = 0;
+  // Keeps a token's output bits the same whatever else is in the batch, by keeping to tactics that round
+  // alike. A call that none of those can run is refused.
+  bool batch_invariant = false;
 };
 
 enum class TacticOrigin : std::uint8_t {
@@ -57,6 +60,8 @@ struct TacticInfo {
   std::string name;
   // Why it cannot run this spec on this device, or nothing if it can.
   std::optional<std::string> refusal;
+  // Whether PlanOptions::batch_invariant allows it.
+  bool batch_invariant = false;
 };
 
 // Every tactic of this build for this kind of device.

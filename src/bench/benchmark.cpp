@@ -149,7 +149,8 @@ class VariantRun {
       const PlanOptions options{.max_tokens = std::ranges::max(setting_.request.tokens),
                                 .tactic = row.tactic == kAutoTactic ? "" : row.tactic,
                                 .tables = tables_of_model(shape_.model),
-                                .total_experts = shape_.routed_ids};
+                                .total_experts = shape_.routed_ids,
+                                .batch_invariant = method_.batch_invariant};
       const Plan& plan = plans_.try_emplace(row.tactic, shape_.spec, device(), options).first->second;
       require_memory(setting_, shape_, copies_, plan.workspace_bytes());
       return &plan;

@@ -119,10 +119,10 @@ std::vector<std::string> warnings_for(const Run& before, const Run& after, const
   std::vector<std::string> warnings;
   warn_of_differences("devices", before.environment, after.environment,
                       {"device_name", "architecture", "threads", "multiprocessors"}, warnings);
-  warn_of_differences(
-      "methods", before.method, after.method,
-      {"launch", "routing", "hot", "zipf", "trace", "trace_layer", "busiest_shard", "seed", "time_ms"},
-      warnings);
+  warn_of_differences("methods", before.method, after.method,
+                      {"launch", "routing", "hot", "zipf", "trace", "trace_layer", "busiest_shard", "seed",
+                       "time_ms", "batch_invariant"},
+                      warnings);
   if (!before.complete) warnings.emplace_back("the old run was cut short");
   const auto warn_of = [&](std::string_view text, const auto& applies) {
     const auto count = std::ranges::count_if(changes, applies);

@@ -60,8 +60,11 @@ Json::Value method_json(const Method& method, Device device) {
   const bool graph = device.kind == Device::Kind::cuda && !method.eager;
   Json::Value json;
   json["description"] =
-      fmt::format("{}, {}", method.routing.describe(), graph ? "CUDA graph" : "eager calls");
+      fmt::format("{}, {}{}", method.routing.describe(), graph ? "CUDA graph" : "eager calls",
+                  method.batch_invariant ? ", batch-invariant" : "");
   json["launch"] = graph ? "graph" : "eager";
+  // Absent otherwise, as in older files, so that those compare without a warning.
+  if (method.batch_invariant) json["batch_invariant"] = true;
   json["seed"] = Json::Int64{method.seed};
   json["routing"] = routing.kind.value();
   json["hot"] = routing.hot.value_or(0);

@@ -19,6 +19,7 @@ struct Method {
   std::int64_t threads = 0;
   bool eager = false;
   bool stages = true;
+  bool batch_invariant = false;
   // For one row. By default it grows with the row's work.
   std::optional<double> timeout_s{};
 };

@@ -17,7 +17,8 @@ constexpr std::array kColumns = {
     "tactic",         "status",      "reason",     "kernel",      "tuned",
     "rank",           "time_us",     "spread",     "replays",     "tflops",
     "gb_per_s",       "floor_us",    "share",      "bound",       "experts_touched",
-    "flops",          "bytes",       "error",      "cold",        "stages"};
+    "flops",          "bytes",       "error",      "cold",        "stages",
+    "batch_invariant"};
 
 }  // namespace
 

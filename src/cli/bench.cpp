@@ -166,6 +166,8 @@ void add_bench(Program& program) {
   command.option({"--check-rows", "Output rows to check against the reference"}, method.checked_rows);
   command.option({"--threads", "CPU threads; 0 takes all"}, method.threads);
   command.flag({"--eager", "Launch each call from the host, with no CUDA graph"}, method.eager);
+  command.flag({"--batch-invariant", "Keep to tactics that give a token the same bits in any batch"},
+               method.batch_invariant);
   command.flag({"--no-stages", "Skip the pass that times each stage"}, options->no_stages);
   command.option({"--ceilings", "measure, none, or the JSON of an earlier run on this device"},
                  options->ceilings);

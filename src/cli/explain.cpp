@@ -16,12 +16,16 @@ namespace {
 struct Options {
   ShapeOptions layer{};
   std::vector<std::string> tables{};
+  bool batch_invariant = false;
 };
 
 ExitCode run(const Options& options) {
   const bench::Shape shape = bench::resolve(options.layer.shape);
   const Device device = options.layer.device();
-  PlanOptions plan_options{.max_tokens = 0, .tables = options.tables, .total_experts = shape.routed_ids};
+  PlanOptions plan_options{.max_tokens = 0,
+                           .tables = options.tables,
+                           .total_experts = shape.routed_ids,
+                           .batch_invariant = options.batch_invariant};
   for (const std::string& table : tables_of_model(shape.model)) plan_options.tables.push_back(table);
   for (const std::int64_t tokens : options.layer.tokens) {
     check_range("--tokens", tokens, 1, std::numeric_limits<std::int32_t>::max());
@@ -40,8 +44,8 @@ ExitCode run(const Options& options) {
   }
   std::string_view heading = "\nCannot run this layer here:\n";
   for (const TacticInfo& tactic : list_tactics(shape.spec, device)) {
-    if (!tactic.refusal) continue;
-    fmt::print("{}  {}: {}\n", heading, tactic.name, *tactic.refusal);
+    if (!tactic.refusal && (tactic.batch_invariant || !options.batch_invariant)) continue;
+    fmt::print("{}  {}: {}\n", heading, tactic.name, tactic.refusal.value_or("it is not batch-invariant"));
     heading = "";
   }
   return ExitCode::done;
@@ -57,6 +61,8 @@ void add_explain(Program& program) {
   options->layer.add_to(command);
   command.paths({"--tables", "Tuning tables, or folders of them, besides the shipped ones and MOEKIT_TABLES"},
                 options->tables);
+  command.flag({"--batch-invariant", "Keep to tactics that give a token the same bits in any batch"},
+               options->batch_invariant);
 }
 
 }  // namespace moekit::cli

@@ -24,6 +24,7 @@ struct RunArguments {
   std::optional<std::string> format;
   std::optional<std::string> input_format;
   std::string tactic;
+  bool batch_invariant = false;
 };
 
 Device usable_device(const std::optional<std::string>& name) {
@@ -63,7 +64,8 @@ ExitCode run(const RunArguments& arguments) {
   const BlockPlan plan(block.spec, device,
                        {.max_tokens = std::max<std::int64_t>(tokens, 1),
                         .tactic = arguments.tactic,
-                        .tables = tables_of_model(arguments.folder)});
+                        .tables = tables_of_model(arguments.folder),
+                        .batch_invariant = arguments.batch_invariant});
   const Buffer workspace(device, plan.workspace_bytes());
   const Buffer y(device, batch.x.elements() * size_of(batch.x.dtype));
   batch.y = {y.data(), batch.x};
@@ -109,6 +111,8 @@ void add_run(Program& program) {
       arguments->input_format);
   command.option({"--tactic", "A tactic or back end to keep to; by default the plan chooses"},
                  arguments->tactic);
+  command.flag({"--batch-invariant", "Give each token the bits that it would have in any other batch"},
+               arguments->batch_invariant);
 }
 
 }  // namespace moekit::cli

@@ -77,6 +77,11 @@ class CpuBackend final : public Backend {
     return std::optional<std::string>(why_unavailable(all_tactics()[tactic].target));
   }
 
+  // Each sums in its own order, which its vectors' width decides.
+  [[nodiscard]] std::string_view invariant_arithmetic(int tactic) const override {
+    return all_tactics()[tactic].name;
+  }
+
   [[nodiscard]] std::unique_ptr<Executor> prepare(const LayerSpec& spec, Device /*device*/,
                                                   std::int64_t /*chunk_tokens*/) const override {
     return std::make_unique<CpuExecutor>(spec);

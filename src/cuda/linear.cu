@@ -87,7 +87,8 @@ void linear(int device_index, const LinearTensors& tensors, const Execution& exe
   const bool fits_tensor_cores = gemm.input_type != DType::fp32 && tensors.weight.dtype == gemm.input_type &&
                                  gemm.layout != WeightLayout::irregular && has_aligned_rows(tensors.x) &&
                                  has_aligned_rows(tensors.y);
-  if (dot_blocks <= kMostDotBlocks * (fits_tensor_cores ? 1 : 8) || gemm.width == 1) {
+  const bool few_tiles = dot_blocks <= kMostDotBlocks * (fits_tensor_cores ? 1 : 8);
+  if ((few_tiles && !tensors.batch_invariant) || gemm.width == 1) {
     launch_chained(dot_kernel, {dot_blocks, kThreads}, work, execution.stream);
   } else if (fits_tensor_cores) {
     sm80::multiply_dense(sm80::tactic_for(gemm.format, work.dense_rows), work, execution.stream);

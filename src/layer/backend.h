@@ -49,6 +49,10 @@ class Backend {
   // Why the tactic cannot run the spec on the device, or nothing if it can.
   [[nodiscard]] virtual std::optional<std::string> refusal(int tactic, const LayerSpec& spec,
                                                            Device device) const = 0;
+  // Names the order in which the tactic sums and rounds, if a token's bits from it never depend on the rest
+  // of the batch. This back end's tactics of one name give the same bits as each other. Empty promises
+  // nothing, and keeps the tactic out of batch-invariant plans. The text must outlive every plan.
+  [[nodiscard]] virtual std::string_view invariant_arithmetic(int /*tactic*/) const { return {}; }
   // Called only if some tactic accepts the spec.
   [[nodiscard]] virtual std::unique_ptr<Executor> prepare(const LayerSpec& spec, Device device,
                                                           std::int64_t chunk_tokens) const = 0;

@@ -12,6 +12,8 @@ struct LinearTensors {
   TensorView bias{};      // [out]; optional
   TensorView addend{};    // [tokens, out]; optional, of y's type, and may be y itself
   MutableTensorView y{};  // [tokens, out]
+  // Keeps the order of each sum the same for any number of tokens.
+  bool batch_invariant = false;
 };
 
 }  // namespace moekit

@@ -60,6 +60,7 @@ struct BlockPlan::State {
   Device device;
   Chunks chunks;
   Plan routed;
+  bool batch_invariant;
   std::optional<Plan> shared{};
   UnitRouting unit_routing{};
 
@@ -83,6 +84,11 @@ struct BlockPlan::State {
             .latent = matrix(spec.latent, routed.spec().io_type(), spec.experts.hidden)};
   }
 
+  void project(LinearTensors tensors, const Execution& execution) const {
+    tensors.batch_invariant = batch_invariant;
+    linear(device, tensors, execution);
+  }
+
   void choose_experts(const BlockWeights& weights, const BlockBatch& batch, const Scratch& scratch,
                       const Execution& execution) const {
     TensorView input = batch.router_input.given() ? batch.router_input : batch.x;
@@ -93,9 +99,8 @@ struct BlockPlan::State {
                execution);
       input = scratch.router_input;
     }
-    linear(device,
-           {.x = input, .weight = weights.router.weight, .bias = weights.router.bias, .y = scratch.logits},
-           execution);
+    project({.x = input, .weight = weights.router.weight, .bias = weights.router.bias, .y = scratch.logits},
+            execution);
     RouteTensors tensors{.logits = scratch.logits,
                          .topk_ids = scratch.topk_ids,
                          .topk_weights = scratch.topk_weights,
@@ -104,7 +109,7 @@ struct BlockPlan::State {
                          .token_ids = batch.token_ids,
                          .expert_table = weights.expert_table};
     if (weights.shared_gate.given()) {
-      linear(device, {.x = batch.x, .weight = weights.shared_gate, .y = scratch.gate_logits}, execution);
+      project({.x = batch.x, .weight = weights.shared_gate, .y = scratch.gate_logits}, execution);
       if (!shared) tensors.shared_gate_logits = {scratch.gate_logits.data, DType::fp32, {batch.x.shape[0]}};
     }
     route(device, spec.routing, tensors, execution);
@@ -131,13 +136,13 @@ struct BlockPlan::State {
                         execution);
     }
     const MutableTensorView& latent = scratch.latent;
-    linear(device, {batch.x, weights.latent_in.weight, weights.latent_in.bias, {}, latent}, execution);
+    project({batch.x, weights.latent_in.weight, weights.latent_in.bias, {}, latent}, execution);
     const std::string_view tactic =
         routed.run(weights.experts, {latent, scratch.topk_ids, scratch.topk_weights, latent}, execution);
     if (spec.latent_norm_epsilon) {
       rms_norm(device, {latent, weights.latent_norm, latent, *spec.latent_norm_epsilon}, execution);
     }
-    linear(device, {latent, weights.latent_out.weight, weights.latent_out.bias, addend, batch.y}, execution);
+    project({latent, weights.latent_out.weight, weights.latent_out.bias, addend, batch.y}, execution);
     return tactic;
   }
 
@@ -158,8 +163,8 @@ BlockPlan::BlockPlan(const BlockSpec& spec, Device device, const PlanOptions& op
   const Chunks chunks(options);
   PlanOptions one_chunk = options;
   one_chunk.max_tokens = chunks.longest();
-  state_ =
-      std::make_unique<State>(State{spec, device, chunks, Plan(LayerSpec(spec.experts), device, one_chunk)});
+  state_ = std::make_unique<State>(
+      State{spec, device, chunks, Plan(LayerSpec(spec.experts), device, one_chunk), options.batch_invariant});
   if (!spec.shared) return;
   state_->shared.emplace(shared_layer(spec), device, one_chunk);
   if (!spec.shared->gated) state_->unit_routing = UnitRouting(device, chunks.longest());

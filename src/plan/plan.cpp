@@ -21,8 +21,9 @@ namespace {
 std::vector<TacticInfo> tactics_of(const Backend& backend, const LayerSpec& spec, Device device) {
   std::vector<TacticInfo> tactics;
   for (const std::string& kernel : backend.tactics()) {
-    tactics.push_back({fmt::format("{}.{}", backend.name(), kernel),
-                       backend.refusal(static_cast<int>(tactics.size()), spec, device)});
+    const int tactic = static_cast<int>(tactics.size());
+    tactics.push_back({fmt::format("{}.{}", backend.name(), kernel), backend.refusal(tactic, spec, device),
+                       !backend.invariant_arithmetic(tactic).empty()});
   }
   return tactics;
 }
@@ -40,6 +41,7 @@ KernelNames kernel_names(const TacticInfo& tactic, Format format) {
 
 // A back end that the plan may use.
 struct Candidate {
+  const Backend* backend;
   std::vector<TacticInfo> tactics;
   std::optional<int> forced_tactic;
   std::unique_ptr<Executor> executor;
@@ -56,18 +58,36 @@ struct Candidate {
   }
 };
 
+// One tactic of a candidate.
 struct Choice {
-  const Executor* executor;
-  int tactic;
-  std::string_view name;
-  bool tuned = false;
+  const Candidate* candidate = nullptr;
+  int tactic = 0;
+
+  bool operator==(const Choice&) const = default;
+  [[nodiscard]] const TacticInfo& info() const { return candidate->tactics[tactic]; }
+  [[nodiscard]] std::string_view name(const ExpertWeights& weights) const {
+    return candidate->kernel_name(tactic, weights);
+  }
+  [[nodiscard]] Refusal refusal(const ExpertWeights& weights, const Batch& batch) const {
+    return candidate->executor->refusal(tactic, weights, batch);
+  }
+  [[nodiscard]] bool rounds_as(const Choice& other) const {
+    return candidate == other.candidate && !info().refusal &&
+           candidate->backend->invariant_arithmetic(tactic) ==
+               candidate->backend->invariant_arithmetic(other.tactic);
+  }
 };
+
+[[noreturn]] void refuse(const Choice& choice, const ExpertWeights& weights, const Batch& batch,
+                         std::string_view remark = "") {
+  fail<Unsupported>("{} cannot run these tensors: {}{}", choice.info().name,
+                    choice.refusal(weights, batch).value_or(""), remark);
+}
 
 // What the tuning tables say of one bucket.
 struct Tuned {
-  // Null if no row can be used.
-  const Candidate* candidate = nullptr;
-  int tactic = 0;
+  // It has no candidate if no row can be used.
+  Choice choice{};
   // The row, or why there is none to use.
   std::string note{};
 };
@@ -84,7 +104,7 @@ Tuned first_usable(const std::vector<TableRow>& rows, const std::vector<Candidat
       obstacle = tactic->refusal;
       if (obstacle) continue;
       return {
-          &candidate, static_cast<int>(tactic - candidate.tactics.begin()),
+          {&candidate, static_cast<int>(tactic - candidate.tactics.begin())},
           fmt::format("{} has {} at {} us for {} tokens", row.place, kernel, row.time_us, row.key.tokens)};
     }
     if (!unusable.note.empty()) continue;
@@ -94,16 +114,20 @@ Tuned first_usable(const std::vector<TableRow>& rows, const std::vector<Candidat
   return unusable;
 }
 
-std::vector<Candidate> prepare_candidates(const LayerSpec& spec, Device device, std::string_view wanted,
+std::vector<Candidate> prepare_candidates(const LayerSpec& spec, Device device, const PlanOptions& options,
                                           std::int64_t chunk_tokens) {
+  const std::string_view wanted = options.tactic;
   std::vector<Candidate> candidates;
   std::vector<std::string> known;
   std::vector<std::string> reasons;
   for (const Backend* backend : backends_for(device.kind)) {
-    Candidate candidate{.tactics = tactics_of(*backend, spec, device), .forced_tactic{}, .executor{}};
+    Candidate candidate{
+        .backend = backend, .tactics = tactics_of(*backend, spec, device), .forced_tactic{}, .executor{}};
     bool usable = false;
     for (int index = 0; index < std::ssize(candidate.tactics); ++index) {
-      const TacticInfo& tactic = candidate.tactics[index];
+      TacticInfo& tactic = candidate.tactics[index];
+      if (options.batch_invariant && !tactic.batch_invariant && !tactic.refusal)
+        tactic.refusal = "it is not batch-invariant";
       known.push_back(tactic.name);
       if (is_quantized(spec->format)) candidate.quantized_names.push_back(kernel_names(tactic, spec->format));
       if (tactic.name == wanted) {
@@ -146,6 +170,7 @@ struct Plan::State {
   Device device;
   Chunks chunks;
   std::vector<Candidate> candidates;
+  bool batch_invariant;
   std::array<Tuned, kBucketCount> tuned{};
 
   // Rows are timed in chunks of the default length, so only shorter chunks change the bucket.
@@ -163,29 +188,53 @@ struct Plan::State {
     if (is_four_bit(spec->format)) check_packing(spec, device, weights);
     check_batch(spec, batch);
     const Batch chunk = first_chunk(batch);
-    const Tuned& row = tuned[bucket_of(batch)];
-    if (row.candidate != nullptr && !row.candidate->executor->refusal(row.tactic, weights, chunk)) {
-      return {row.candidate->executor.get(), row.tactic, row.candidate->kernel_name(row.tactic, weights),
-              true};
-    }
+    const Choice& row = tuned[bucket_of(batch)].choice;
+    if (batch_invariant) return choose_invariant(row, weights, chunk);
+    if (row.candidate != nullptr && !row.refusal(weights, chunk)) return row;
+    Choice choice;
     for (const Candidate& candidate : candidates) {
-      const int tactic = candidate.tactic_for(weights, chunk);
-      if (!candidate.executor->refusal(tactic, weights, chunk)) {
-        return {candidate.executor.get(), tactic, candidate.kernel_name(tactic, weights)};
+      choice = {&candidate, candidate.tactic_for(weights, chunk)};
+      if (!choice.refusal(weights, chunk)) return choice;
+    }
+    refuse(choice, weights, chunk);
+  }
+
+  // The tactic whose bits all calls on these weights must give. It is chosen for one made-up batch, and
+  // without the tables, so that neither the real batch nor tuning can change it.
+  [[nodiscard]] Choice standard_for(const ExpertWeights& weights) const {
+    constexpr std::int64_t kMiddlingTokens = 256;
+    const Batch batch{.x = {nullptr, spec.io_type(), {kMiddlingTokens, spec->hidden}}};
+    const auto serves = [&](const Choice& choice) {
+      return !choice.info().refusal && !choice.refusal(weights, batch);
+    };
+    Choice preferred;
+    for (const Candidate& candidate : candidates) {
+      preferred = {&candidate, candidate.tactic_for(weights, batch)};
+      if (serves(preferred)) return preferred;
+      for (int tactic = 0; !candidate.forced_tactic && tactic < std::ssize(candidate.tactics); ++tactic) {
+        if (serves({&candidate, tactic})) return {&candidate, tactic};
       }
     }
-    const Candidate& last = candidates.back();
-    const int tactic = last.tactic_for(weights, chunk);
-    fail<Unsupported>("{} cannot run these tensors: {}", last.tactics[tactic].name,
-                      last.executor->refusal(tactic, weights, chunk).value_or(""));
+    refuse(preferred, weights, batch);
+  }
+
+  [[nodiscard]] Choice choose_invariant(const Choice& row, const ExpertWeights& weights,
+                                        const Batch& chunk) const {
+    const Choice standard = standard_for(weights);
+    const Choice preferred{standard.candidate, standard.candidate->tactic_for(weights, chunk)};
+    for (const Choice& choice : {row, preferred, standard}) {
+      if (choice.rounds_as(standard) && !choice.refusal(weights, chunk)) return choice;
+    }
+    refuse(standard, weights, chunk, "; another kernel would give other bits, which batch_invariant forbids");
   }
 };
 
 Plan::Plan(const LayerSpec& spec, Device device, const PlanOptions& options) {
   require_available(device);
   const Chunks chunks(options);
-  state_ = std::make_unique<State>(
-      State{spec, device, chunks, prepare_candidates(spec, device, options.tactic, chunks.longest())});
+  state_ = std::make_unique<State>(State{spec, device, chunks,
+                                         prepare_candidates(spec, device, options, chunks.longest()),
+                                         options.batch_invariant});
   if (state_->candidates.front().forced_tactic) return;
   if (!options.use_tables) {
     state_->tuned.fill({.note = "tuning tables are turned off"});
@@ -215,22 +264,23 @@ std::size_t Plan::workspace_bytes(std::int64_t tokens) const {
 }
 
 std::string_view Plan::tactic_for(const ExpertWeights& weights, const Batch& batch) const {
-  return state_->choose(weights, batch).name;
+  return state_->choose(weights, batch).name(weights);
 }
 
 TacticChoice Plan::explain(const ExpertWeights& weights, const Batch& batch) const {
   const Choice choice = state_->choose(weights, batch);
   const int bucket = state_->bucket_of(batch);
   const Tuned& row = state_->tuned[bucket];
-  TacticChoice result{std::string(choice.name), TacticOrigin::cost_model, row.note};
+  TacticChoice result{std::string(choice.name(weights)), TacticOrigin::cost_model, row.note};
   if (state_->candidates.front().forced_tactic) {
     result.origin = TacticOrigin::forced;
     result.reason = "it was asked for by name";
-  } else if (choice.tuned) {
+  } else if (choice == row.choice) {
     result.origin = TacticOrigin::tuned;
-  } else if (row.candidate != nullptr) {
-    const Refusal refusal = row.candidate->executor->refusal(row.tactic, weights, state_->first_chunk(batch));
-    result.reason += fmt::format(", but it refuses these tensors: {}", refusal.value_or(""));
+  } else if (row.choice.candidate != nullptr) {
+    const Refusal refusal = row.choice.refusal(weights, state_->first_chunk(batch));
+    result.reason += refusal ? fmt::format(", but it refuses these tensors: {}", *refusal)
+                             : ", but it does not round as the batch-invariant tactics for these weights do";
   } else if (row.note.empty()) {
     result.reason = fmt::format("no table has a row for this layer at {} tokens on {}", bucket_tokens(bucket),
                                 device_model(state_->device));
@@ -247,10 +297,10 @@ std::string_view Plan::run(const ExpertWeights& weights, const Batch& batch,
   }
   const std::int64_t length = state_->chunks.length_for(tokens);
   for (std::int64_t first = 0; first < tokens; first += length) {
-    choice.executor->run(choice.tactic, weights, batch.slice(first, std::min(length, tokens - first)),
-                         execution);
+    choice.candidate->executor->run(choice.tactic, weights,
+                                    batch.slice(first, std::min(length, tokens - first)), execution);
   }
-  return choice.name;
+  return choice.name(weights);
 }
 
 }  // namespace moekit

@@ -36,6 +36,8 @@ class SimtBackend final : public Backend {
                                                    Device /*device*/) const override {
     return std::nullopt;
   }
+  // One thread sums each output's inputs in order.
+  [[nodiscard]] std::string_view invariant_arithmetic(int /*tactic*/) const override { return "fma"; }
   [[nodiscard]] std::unique_ptr<Executor> prepare(const LayerSpec& spec, Device device,
                                                   std::int64_t chunk_tokens) const override {
     return std::make_unique<SimtExecutor>(spec, device, chunk_tokens);

@@ -60,6 +60,8 @@ class Sm80Backend final : public Backend {
     if (tactic == sm80::kWide && is_quantized(spec->format)) return "it has no kernel for quantised weights";
     return tensor_core_refusal(spec);
   }
+  // Every tactic sums a row's inputs in order, whatever its tile.
+  [[nodiscard]] std::string_view invariant_arithmetic(int /*tactic*/) const override { return "mma.sync"; }
   [[nodiscard]] std::unique_ptr<Executor> prepare(const LayerSpec& spec, Device device,
                                                   std::int64_t chunk_tokens) const override {
     return std::make_unique<Sm80Executor>(spec, device, chunk_tokens);

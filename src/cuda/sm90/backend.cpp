@@ -165,6 +165,8 @@ class Sm90Backend final : public Backend {
       return "it transforms inputs for quantised weights only";
     return tensor_core_refusal(spec);
   }
+  // Every tactic sums a row's inputs in order, whatever its tile.
+  [[nodiscard]] std::string_view invariant_arithmetic(int /*tactic*/) const override { return "wgmma"; }
   [[nodiscard]] std::unique_ptr<Executor> prepare(const LayerSpec& spec, Device device,
                                                   std::int64_t chunk_tokens) const override {
     return std::make_unique<Sm90Executor>(spec, device, chunk_tokens);
