@@ -79,8 +79,9 @@ struct TrainingOptions {
   std::int64_t max_tokens = kDefaultChunkTokens;
   // The largest rank of the adapters, or 0 if there will be none.
   int max_rank = 0;
-  // As PlanOptions::tactic, for the forward pass.
+  // As in PlanOptions, for the forward pass.
   std::string tactic{};
+  bool batch_invariant = false;
 };
 
 // The routed experts of a layer with their backward pass, and with adapters. Like a Plan, it holds no weights

@@ -54,7 +54,12 @@ class CpuExecutor final : public Executor {
 
   void run(int tactic, const ExpertWeights& weights, const Batch& batch,
            const Execution& execution) const override {
-    run_experts(tactics_[tactic].target, spec_, weights, batch, execution);
+    run(tactic, weights, batch, execution, nullptr);
+  }
+
+  void run(int tactic, const ExpertWeights& weights, const Batch& batch, const Execution& execution,
+           const ExpertsHooks* hooks) const {
+    run_experts(tactics_[tactic].target, spec_, weights, batch, execution, hooks);
   }
 
  private:
@@ -93,6 +98,11 @@ class CpuBackend final : public Backend {
 const Backend& backend() {
   static const CpuBackend instance;
   return instance;
+}
+
+void run_with_hooks(const Executor& executor, int tactic, const ExpertWeights& weights, const Batch& batch,
+                    const Execution& execution, const ExpertsHooks& hooks) {
+  static_cast<const CpuExecutor&>(executor).run(tactic, weights, batch, execution, &hooks);
 }
 
 }  // namespace moekit::cpu

@@ -4,6 +4,7 @@
 #include <array>
 #include <optional>
 
+#include "cpu/experts_hooks.h"
 #include "cpu/inputs.h"
 #include "cpu/quantized_product.h"
 #include "cpu/sort.h"
@@ -19,13 +20,6 @@ namespace {
 // A row of sums holds the gate's, then the up projection's.
 constexpr int kMaxInterWidth = kMaxProductOutputs / 2;
 constexpr int kCombineWidth = 1024;
-
-// Consecutive sorted rows of one expert, few enough for one product.
-struct RowGroup {
-  std::int32_t expert;
-  std::int32_t first_row;
-  std::int32_t rows;
-};
 
 struct Workspace {
   std::int32_t* offsets;
@@ -64,14 +58,15 @@ std::optional<TensorView> interleaved_gate_up(const ExpertWeights& weights) {
 class ExpertsRun {
  public:
   ExpertsRun(Target target, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
-             const Workspace& workspace)
+             const Workspace& workspace, const ExpertsHooks* hooks)
       : target_(target),
         kernels_(row_kernels(target)),
         spec_(spec),
         weights_(weights),
         interleaved_(interleaved_gate_up(weights)),
         batch_(batch),
-        workspace_(workspace) {}
+        workspace_(workspace),
+        hooks_(hooks) {}
 
   void run(int threads) const {
     const std::int64_t groups = sort_into_groups();
@@ -87,6 +82,7 @@ class ExpertsRun {
 #pragma omp for schedule(dynamic)
       for (std::int64_t index = 0; index < up_tasks.size(); ++index) project_up(up_tasks[index]);
       end_stage("gemm 1");
+      if (hooks_ != nullptr) hooks_->between_gemms(workspace_.activations);
 #pragma omp for schedule(dynamic)
       for (std::int64_t index = 0; index < down_tasks.size(); ++index) project_down(down_tasks[index]);
       end_stage("gemm 2");
@@ -144,6 +140,10 @@ class ExpertsRun {
       if (gated) multiply_part(weights_.gate, spec_->hidden, task, tokens, sums.row(0));
       multiply_part(weights_.up, spec_->hidden, task, tokens, sums.row(0) + kMaxInterWidth);
     }
+    if (hooks_ != nullptr) {
+      const int step = interleaved_ ? 2 : 1;
+      hooks_->add_to_gate_up(group, task, sums, {0, step}, {interleaved_ ? 1 : kMaxInterWidth, step});
+    }
 
     const Bias gate_bias(weights_.gate.bias, group.expert, task);
     const Bias up_bias(weights_.up.bias, group.expert, task);
@@ -159,6 +159,7 @@ class ExpertsRun {
       }
       gate_bias.add_to(kernels_, gate);
       up_bias.add_to(kernels_, up);
+      if (hooks_ != nullptr) hooks_->save(group.first_row + row, task, gate, up);
       kernels_.activate(spec_->activation, gate, up, task.outputs);
       kernels_.store(up, task.outputs,
                      address(workspace_.activations, group.first_row + row, task.first_output),
@@ -177,6 +178,7 @@ class ExpertsRun {
 
     Sums sums;
     multiply_part(weights_.down, spec_->inter, task, tokens, sums.row(0));
+    if (hooks_ != nullptr) hooks_->add_to_down(group, task, sums);
 
     const Bias bias(weights_.down.bias, group.expert, task);
     for (int row = 0; row < group.rows; ++row) {
@@ -239,6 +241,7 @@ class ExpertsRun {
   std::optional<TensorView> interleaved_;
   const Batch& batch_;
   const Workspace& workspace_;
+  const ExpertsHooks* hooks_;
 };
 
 bool is_strided(const TensorView& weight) {
@@ -262,10 +265,10 @@ bool has_strided_matrix(const ExpertWeights& weights) {
 }
 
 void run_experts(Target target, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
-                 const Execution& execution) {
+                 const Execution& execution, const ExpertsHooks* hooks) {
   Arena arena(execution.workspace);
   const Workspace workspace(arena, spec, batch.tokens());
-  ExpertsRun(target, spec, weights, batch, workspace).run(thread_count(execution));
+  ExpertsRun(target, spec, weights, batch, workspace, hooks).run(thread_count(execution));
 }
 
 }  // namespace moekit::cpu

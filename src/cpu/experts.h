@@ -12,12 +12,15 @@
 // The routed experts: sort, gate and up with the activation, down, and each token's weighted sum.
 namespace moekit::cpu {
 
+class ExpertsHooks;
+
 std::size_t experts_workspace_bytes(const LayerSpec& spec, std::int64_t tokens);
 
 // Whether some matrix has Layout::strided.
 bool has_strided_matrix(const ExpertWeights& weights);
 
+// `hooks` may be null.
 void run_experts(Target target, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
-                 const Execution& execution);
+                 const Execution& execution, const ExpertsHooks* hooks);
 
 }  // namespace moekit::cpu
