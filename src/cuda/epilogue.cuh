@@ -32,10 +32,34 @@ __device__ inline float read_bias(const Matrices& matrices, int expert, int outp
                     expert * matrices.bias_expert_stride + output * matrices.bias_stride);
 }
 
+// Calls visit(a zero of the output's type, the place of a part's `output` in the taps, that part's sums).
+template <int kCount, typename Visit>
+__device__ void for_each_tap(const Gemm& gemm, std::int64_t row, int output, float (&gate)[kCount],
+                             float (&up)[kCount], Visit visit) {
+  const auto visit_parts = [&](auto zero) {
+    const std::int64_t place = row * gemm.taps.stride + output;
+    if (gemm.activation.gated()) visit(zero, place, gate);
+    visit(zero, place + gemm.taps.up_offset, up);
+  };
+  // Only the general kernel, which finishes one sum at a time, writes fp32.
+  if (kCount == 1 && gemm.output_type == DType::fp32) return visit_parts(0.0F);
+  if (gemm.output_type == DType::fp16) return visit_parts(__half{});
+  visit_parts(__nv_bfloat16{});
+}
+
 // Leaves in `up` the results for kCount outputs of the tile's `index`-th row.
 template <int kCount>
 __device__ void finish_sums(const Gemm& gemm, const TileRows& rows, int index, int output,
                             float (&gate)[kCount], float (&up)[kCount]) {
+  const int row = rows.tile.first_row + index;
+  if (gemm.taps.adapter_terms != nullptr) {
+    for_each_tap(gemm, row, output, gate, up, [&]<typename T>(T, std::int64_t place, float(&sums)[kCount]) {
+      const auto terms =
+          *reinterpret_cast<const Packed<T, kCount>*>(static_cast<const T*>(gemm.taps.adapter_terms) + place);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] += static_cast<float>(terms.values[i]);
+    });
+  }
   if (gemm.weighs) {
     const float weight = rows.routing_weight(index);
 #pragma unroll
@@ -51,6 +75,11 @@ __device__ void finish_sums(const Gemm& gemm, const TileRows& rows, int index, i
   };
   add_bias(gemm.gate, gate);
   add_bias(gemm.up, up);
+  if (gemm.taps.saved != nullptr) {
+    for_each_tap(gemm, row, output, gate, up, [&]<typename T>(T, std::int64_t place, float(&sums)[kCount]) {
+      write_rounded(static_cast<T*>(gemm.taps.saved) + place, sums);
+    });
+  }
   activate(gemm.activation, gate, up);
 }
 

@@ -170,16 +170,18 @@ double GpuExecutor::rows_per_expert(const Batch& batch) const {
   return std::max(1.0, static_cast<double>(batch.tokens() * spec_->top_k) / spec_->experts);
 }
 
-void GpuExecutor::run(int tactic, const ExpertWeights& weights, const Batch& batch,
-                      const Execution& execution) const {
+void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Batch& batch, const Taps& taps,
+                             const Execution& execution) const {
   const DeviceGuard guard(device_index_);
   Arena arena(execution.workspace);
-  const Workspace workspace = lay_out(arena, spec_, batch.tokens());
+  Workspace workspace = lay_out(arena, spec_, batch.tokens());
+  if (taps.intermediate != nullptr) workspace.intermediate = taps.intermediate;
   const auto [tile_rows, own_sort_slots] = tiling(tactic, weights);
   LayerGemms work{
       .gemms = {first_gemm(spec_, weights, batch.x, workspace.intermediate),
                 second_gemm(spec_, weights.down, workspace)},
       .slots = Slots::of({spec_->first_expert, spec_->experts}, batch.topk_ids, batch.topk_weights)};
+  work.gemms[0].taps = taps.sums;
   const bool sorts_itself = work.slots.count <= own_sort_slots;
   work.gemms[1].scatters = sorts_itself;
   if (!sorts_itself) work.tiles = workspace.tiles;

@@ -18,6 +18,13 @@ struct LayerGemms {
   TokenTiles tiles{};
 };
 
+// What a training pass wants of a run, in sorted rows.
+struct Taps {
+  SumTaps sums{};
+  // Optional: [slots, inter], to hold the activations in place of the workspace.
+  void* intermediate = nullptr;
+};
+
 // What all GPU back ends do alike: lay out the workspace, sort, and combine. Each adds its GEMM kernels.
 class GpuExecutor : public Executor {
  public:
@@ -25,9 +32,12 @@ class GpuExecutor : public Executor {
 
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t tokens) const final;
   void run(int tactic, const ExpertWeights& weights, const Batch& batch,
-           const Execution& execution) const final;
+           const Execution& execution) const final {
+    run_tapped(tactic, weights, batch, {}, execution);
+  }
+  void run_tapped(int tactic, const ExpertWeights& weights, const Batch& batch, const Taps& taps,
+                  const Execution& execution) const;
 
- protected:
   struct Tiling {
     // The most sorted rows in one tile: a multiple of kTileRowStep.
     int tile_rows = 0;
@@ -35,15 +45,17 @@ class GpuExecutor : public Executor {
     int own_sort_slots = 0;
   };
 
+  [[nodiscard]] virtual Tiling tiling(int tactic, const ExpertWeights& weights) const = 0;
+  // With plain weights, the first GEMM may have no width. The second then runs alone, and may gather tokens.
+  virtual void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,
+                        void* stream) const = 0;
+
+ protected:
   [[nodiscard]] const LayerSpec& spec() const { return spec_; }
   // The mean rows of an expert that has any, if tokens choose their experts evenly.
   [[nodiscard]] double rows_per_expert(const Batch& batch) const;
 
  private:
-  [[nodiscard]] virtual Tiling tiling(int tactic, const ExpertWeights& weights) const = 0;
-  virtual void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,
-                        void* stream) const = 0;
-
   LayerSpec spec_;
   int device_index_;
 };
@@ -51,7 +63,7 @@ class GpuExecutor : public Executor {
 // Launches each pass and each GEMM on its own, the GEMMs through multiply_one(BlockGemm).
 template <typename Multiply>
 void launch_in_turn(const LayerGemms& work, void* stream, Multiply multiply_one) {
-  for (int index = 0; index < 2; ++index) {
+  for (int index = work.gemms[0].width == 0 ? 1 : 0; index < 2; ++index) {
     run_input_pass(work.passes.at(index), work.slots, work.tiles, stream);
     multiply_one({.gemm = work.gemms.at(index), .slots = work.slots, .tiles = work.tiles});
   }

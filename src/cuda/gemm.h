@@ -79,6 +79,18 @@ enum class InputRow : std::uint8_t { sorted, token, slot };
 // Quantised inputs have a scale for each this many values, or one for the row.
 inline constexpr int kInputBlock = 128;
 
+// What training adds to GEMM 1. Both arrays are optional, and of the output's type. They have a row for each
+// sorted row: the gate's part, if there is a gate, and then the up projection's.
+struct SumTaps {
+  // Added to the products, ahead of the routing weight and the bias.
+  const void* adapter_terms = nullptr;
+  // Receives what the activation reads.
+  void* saved = nullptr;
+  // In elements; multiples of 16 bytes.
+  int up_offset = 0;
+  int stride = 0;
+};
+
 // One grouped product: each sorted row is multiplied by its expert's weights, then activated.
 //
 // Every kernel splits its tile of weight rows into two halves. With a gate, those are the same outputs of
@@ -111,6 +123,7 @@ struct Gemm {
   // Optional; of the output's type.
   const void* addend = nullptr;
   std::int64_t addend_stride = 0;
+  SumTaps taps{};
 
   [[nodiscard]] MOEKIT_HOST_DEVICE const float* input_scale(std::int64_t row, int column) const {
     return input_scales + row * input_scales_per_row +

@@ -123,6 +123,7 @@ class Sm90Executor final : public GpuExecutor {
                               .input_progress = counters_.data() + kLineCounters};
     for (int index = 0; index < 2 && !is_four_bit(spec()->format); ++index) {
       const Gemm& gemm = work.gemms.at(index);
+      if (gemm.width == 0) continue;
       auto& maps = arguments.maps.at(index);
       maps[0] = weight_map(gemm, 0, shape.half_rows());
       maps[1] = gemm.loads_two_matrices() ? weight_map(gemm, 1, shape.half_rows()) : maps[0];
@@ -136,6 +137,7 @@ class Sm90Executor final : public GpuExecutor {
           family, gemm);
     };
     const auto& [first, second] = work.gemms;
+    if (first.width == 0) return launch(0, second.weight_tiles(shape.weight_rows()), second);
     if (is_transposed(first.layout) == is_transposed(second.layout)) {
       arguments.progress = counters_.data() + 2 * kLineCounters;
       launch(first.weight_tiles(shape.weight_rows()), second.weight_tiles(shape.weight_rows()), first);

@@ -88,7 +88,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   // Prepare while the previous kernel ends.
   shared.init_barriers();
-  if (Tile::kBits > 4 && threadIdx.x < 4) prefetch_map(arguments.maps[threadIdx.x / 2][threadIdx.x % 2]);
+  if (Tile::kBits > 4 && threadIdx.x < 4 && arguments.weight_tiles[threadIdx.x / 2] > 0)
+    prefetch_map(arguments.maps[threadIdx.x / 2][threadIdx.x % 2]);
   __syncthreads();
   wait_for_previous_kernel();
   TokenTiles tiles = arguments.tiles;

@@ -74,8 +74,9 @@ __device__ void add_biases(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile
 }
 
 // Stores kBlocks blocks of results that are found in registers: find(block, index of a sum, results) gives
-// those of eight sums. Rounding them first halves the staging traffic.
-template <typename T, int kBlocks, typename Tile, typename Find>
+// those of eight sums. Rounding them first halves the staging traffic. With kSaves, the two blocks are the
+// gate's and the up projection's sums, and go to the taps.
+template <typename T, int kBlocks, bool kSaves = false, typename Tile, typename Find>
 __device__ __forceinline__ void store_rounded(const Gemm& gemm, const Piece<Tile>& piece, Find find) {
   constexpr int kOutputs = kBlocks * kBlockRows;
   constexpr int kBatch = Tile::kTokens % 32 == 0 ? 32 : 16;
@@ -90,11 +91,15 @@ __device__ __forceinline__ void store_rounded(const Gemm& gemm, const Piece<Tile
                                    (thread / kWarpSize * 16 + lane / 8 % 2 * 8) * sizeof(T);
   const int own_token = thread / kLanesPerToken;
   const int own_chunk = thread % kLanesPerToken;
-  const int output = piece.weight_tile * kOutputs + own_chunk * (kChunkBytes / sizeof(T));
+  constexpr int kPartOutputs = kSaves ? kBlockRows : kOutputs;
+  const int column = own_chunk * (kChunkBytes / sizeof(T));
+  const int output = piece.weight_tile * kPartOutputs + column % kPartOutputs;
   const int own_rows = output < gemm.width ? piece.rows.tile.rows - own_token : 0;
-  const std::uint32_t stride = gemm.output_stride;
-  T* const destination = static_cast<T*>(gemm.output) + output;
-  const bool scatters = Tile::kOwnSortSlots > 0 && gemm.scatters;
+  const std::uint32_t stride = kSaves ? gemm.taps.stride : gemm.output_stride;
+  T* const destination =
+      kSaves ? static_cast<T*>(gemm.taps.saved) + column / kPartOutputs * gemm.taps.up_offset + output
+             : static_cast<T*>(gemm.output) + output;
+  const bool scatters = !kSaves && Tile::kOwnSortSlots > 0 && gemm.scatters;
 
 #pragma unroll
   for (int first = 0; first < Tile::kTokens; first += kBatch) {
@@ -128,13 +133,19 @@ __device__ __forceinline__ void store_rounded(const Gemm& gemm, const Piece<Tile
   }
 }
 
-template <typename T, typename Tile>
-__device__ void store_second(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile>& sums) {
-  add_biases<false>(gemm, piece, sums);
-  store_rounded<T, Tile::kBlocks>(gemm, piece, [&](int block, int index, float(&values)[8]) {
+template <typename T, bool kSaves, typename Tile>
+__device__ __forceinline__ void store_sums(const Gemm& gemm, const Piece<Tile>& piece,
+                                           const Sums<Tile>& sums) {
+  store_rounded<T, Tile::kBlocks, kSaves>(gemm, piece, [&](int block, int index, float(&values)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = sums[block][index + i];
   });
+}
+
+template <typename T, typename Tile>
+__device__ void store_second(const Gemm& gemm, const Piece<Tile>& piece, Sums<Tile>& sums) {
+  add_biases<false>(gemm, piece, sums);
+  store_sums<T, false>(gemm, piece, sums);
 }
 
 // Where a thread holds both gate and up, the SwiGLUs are unrolled over its registers. That is several times
@@ -145,8 +156,9 @@ __device__ void store_first(const Gemm& gemm, const Piece<Tile>& piece, Sums<Til
     const Activation& activation = gemm.activation;
     const bool clamps = activation.kind == Activation::Kind::clamped_swiglu;
     if ((clamps || activation.kind == Activation::Kind::swiglu) && gemm.loads_two_matrices() &&
-        !gemm.weighs) {
+        !gemm.weighs && gemm.taps.adapter_terms == nullptr) {
       add_biases<true>(gemm, piece, sums);
+      if (gemm.taps.saved != nullptr) store_sums<T, true>(gemm, piece, sums);
       return store_rounded<T, 1>(gemm, piece, [&](int /*block*/, int index, float(&values)[8]) {
         if (clamps) {
 #pragma unroll
