@@ -1,9 +1,11 @@
 #include "plan/training_backends.h"
 
+#include "cpu/training.h"
+
 namespace moekit {
 
 const TrainingBackend* training_backend_for(Device::Kind kind) {
-  if (kind == Device::Kind::cpu) return nullptr;
+  if (kind == Device::Kind::cpu) return &cpu::training_backend();
 #if MOEKIT_WITH_CUDA
   return nullptr;
 #else

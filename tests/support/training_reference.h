@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "support/training_data.h"
+
+// The scalar twin of layer/training_backend.h, with fp64 sums. It shares no arithmetic with any kernel.
+namespace moekit::test {
+
+// Each part's elements in row-major order, or none if the case lacks it.
+using Values = PerPart<std::vector<double>>;
+
+enum class Rounding : std::uint8_t { as_kernels, none };
+
+struct Passes {
+  std::vector<double> y;
+  Values gradients;
+};
+
+// Quantised weights give the values that they stand for. `data` is on the host, here and below.
+Values values_of(const TrainingData& data);
+
+// Both passes, with `values` in place of the data's own.
+Passes reference_passes(const TrainingData& data, const Values& values,
+                        Rounding rounding = Rounding::as_kernels);
+
+}  // namespace moekit::test
