@@ -5,6 +5,7 @@
 namespace moekit::python {
 
 void bind_experts(nanobind::module_& module);
+void bind_flops(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);
 void bind_routing(nanobind::module_& module);
 

@@ -22,6 +22,7 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(raise_in_python);
   module.attr("version") = MOEKIT_VERSION;
   moekit::python::bind_experts(module);
+  moekit::python::bind_flops(module);
   moekit::python::bind_quantize(module);
   moekit::python::bind_routing(module);
 }

@@ -2,6 +2,7 @@
 
 from moekit import _core, trace
 from moekit._experts import Explanation, explain, fused_experts, last_kernel
+from moekit._flops import flops
 from moekit._input_transform import InputTransform
 from moekit._moe import MoE
 from moekit._quantize import quantize
@@ -19,6 +20,7 @@ __all__ = [
     "QuantizedWeight",
     "SortedSlots",
     "explain",
+    "flops",
     "fused_experts",
     "last_kernel",
     "patch",

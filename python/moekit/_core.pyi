@@ -17,6 +17,20 @@ class ExpertsCall:
 
 class QuantizedArguments: ...
 
+def flops(
+    name: str,
+    text: str | None,
+    lengths: list[int],
+    batch: int,
+    mtp: bool,
+    lora_rank: int | None,
+    moe_rank_scaling: bool,
+    lora_targets: list[str],
+    step_time: float | None,
+    devices: int,
+    gpu: str,
+    peak_tflops: float | None,
+) -> str: ...
 def quantized_arguments(
     format: str, input_format: str, layouts: Sequence[int], tensors: list[_Array | None], /
 ) -> QuantizedArguments: ...

@@ -8,6 +8,7 @@ namespace moekit::cli {
 void add_bench(Program& program);
 void add_compare(Program& program);
 void add_explain(Program& program);
+void add_flops(Program& program);
 void add_info(Program& program);
 void add_models(Program& program);
 void add_report(Program& program);

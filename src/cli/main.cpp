@@ -5,6 +5,7 @@ int main(int argc, char** argv) {
   moekit::cli::add_bench(program);
   moekit::cli::add_compare(program);
   moekit::cli::add_explain(program);
+  moekit::cli::add_flops(program);
   moekit::cli::add_info(program);
   moekit::cli::add_models(program);
   moekit::cli::add_report(program);

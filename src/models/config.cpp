@@ -1,7 +1,5 @@
 #include "models/config.h"
 
-#include <algorithm>
-
 #include "layer/fail.h"
 #include "models/family.h"
 #include "models/mapped_file.h"
@@ -9,15 +7,10 @@
 namespace moekit::models {
 namespace {
 
-// The outer type goes first: a text model may borrow the type of an older family.
 const Family& find_family(const JsonField& root, const JsonField& text) {
   const std::string outer = root["model_type"].text();
   const std::string inner = text["model_type"].text_or(outer);
-  for (const std::string& type : {outer, inner}) {
-    for (const Family& family : all_families()) {
-      if (std::ranges::count(family.model_types, type) > 0) return family;
-    }
-  }
+  if (const Family* family = family_of(outer, inner)) return *family;
   fail("{}: model_type '{}' is not a known mixture-of-experts family; `moekit models` lists them",
        root.source(), inner);
 }

@@ -451,4 +451,14 @@ const Family& family_named(std::string_view name) {
   return *found;
 }
 
+// The outer type goes first: a text model may borrow the type of an older family.
+const Family* family_of(std::string_view outer_type, std::string_view inner_type) {
+  for (const std::string_view type : {outer_type, inner_type}) {
+    for (const Family& family : all_families()) {
+      if (std::ranges::count(family.model_types, type) > 0) return &family;
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace moekit::models

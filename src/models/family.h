@@ -73,5 +73,7 @@ struct Family {
 
 std::span<const Family> all_families();
 const Family& family_named(std::string_view name);
+// From the `model_type` of a config and of its text model. Null if neither is known.
+const Family* family_of(std::string_view outer_type, std::string_view inner_type);
 
 }  // namespace moekit::models
