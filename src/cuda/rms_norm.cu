@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads) normalize_rows(const __grid_constant
     squares += value * value;
   }
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    squares += __shfl_xor_sync(~0U, squares, distance);
+    squares += __shfl_xor_sync(kWholeWarp, squares, distance);
   }
   __shared__ float warp_squares[kThreads / kWarpSize];
   if (threadIdx.x % kWarpSize == 0) warp_squares[threadIdx.x / kWarpSize] = squares;

@@ -11,16 +11,15 @@ namespace {
 
 // A TokenRouter's team. Its warp is a row of the block.
 struct Warp {
-  static constexpr int kLanes = 32;
-  static constexpr unsigned kAllLanes = ~0U;
+  static constexpr int kLanes = kWarpSize;
 
   __device__ static int lane() { return static_cast<int>(threadIdx.x); }
   __device__ static void sync() { __syncwarp(); }
-  __device__ static RankKey max(RankKey key) { return __reduce_max_sync(kAllLanes, key); }
-  __device__ static int min(int value) { return __reduce_min_sync(kAllLanes, value); }
+  __device__ static RankKey max(RankKey key) { return __reduce_max_sync(kWholeWarp, key); }
+  __device__ static int min(int value) { return __reduce_min_sync(kWholeWarp, value); }
   __device__ static float sum(float value) {
     for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-      value += __shfl_xor_sync(kAllLanes, value, distance);
+      value += __shfl_xor_sync(kWholeWarp, value, distance);
     }
     return value;
   }
