@@ -13,9 +13,9 @@ PROGRAM = Path(os.environ.get("MOEKIT_PROGRAM", Path(__file__).parents[2] / "bui
 ERROR_LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
-def moekit(*arguments, cwd=None):
+def moekit(*arguments, timeout=60, **options):
     return subprocess.run(
-        [PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=60, cwd=cwd
+        [PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
     )
 
 

@@ -4,24 +4,19 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from bench_support import FORMATS
+from bench_support import FORMATS, ROOT
+from run_support import PROGRAM, moekit
 
-ROOT = Path(__file__).resolve().parents[2]
-PROGRAM = ROOT / "build/moekit"
 FIXTURES = ROOT / "tests/data/tuning"
 SMALL = ["--experts", "8", "--top-k", "2", "--hidden", "256", "--inter", "128"]
 QUICK = ["--device", "cpu", "--threads", "1", "--time-ms", "1"]
 
 
-def moekit(*arguments, tables="", code=0):
-    environment = {**os.environ, "MOEKIT_TABLES": str(tables)}
-    process = subprocess.run(
-        [PROGRAM, *arguments], capture_output=True, text=True, timeout=300, env=environment
-    )
+def output_of(*arguments, tables="", code=0):
+    process = moekit(*arguments, timeout=300, env={**os.environ, "MOEKIT_TABLES": str(tables)})
     assert process.returncode == code, process.stdout + process.stderr
     return process.stdout + process.stderr
 
@@ -51,7 +46,7 @@ def table(tmp_path):
 @pytest.fixture(scope="module")
 def row(tmp_path_factory):
     path = tmp_path_factory.mktemp("tuned") / "table.csv"
-    moekit("tune", *SMALL, *QUICK, "--tokens", "1", "--output", path)
+    output_of("tune", *SMALL, *QUICK, "--tokens", "1", "--output", path)
     return read(path)[0]
 
 
@@ -67,11 +62,11 @@ def test_a_row_has_the_joint_figures_and_invents_none_for_the_stages(row):
 @pytest.mark.parametrize("weight_format", FORMATS)
 def test_a_plan_reads_the_row_of_each_format(weight_format, device, table):
     layer = [*SMALL, "--format", weight_format, "--device", device, "--tokens", "3"]
-    assert "cost_model" in moekit("explain", *layer)
-    moekit("tune", *layer, "--time-ms", "1", "--output", table)
+    assert "cost_model" in output_of("explain", *layer)
+    output_of("tune", *layer, "--time-ms", "1", "--output", table)
     (tuned,) = read(table)
     assert tuned["tokens"] == "4"
-    assert re.search(rf"{tuned['kernel1']} .*tuned .*table.csv:2", moekit("explain", *layer, tables=table))
+    assert re.search(rf"{tuned['kernel1']} .*tuned .*table.csv:2", output_of("explain", *layer, tables=table))
 
 
 def test_python_runs_the_row_and_says_so(row, table):
@@ -95,7 +90,7 @@ for experts in [(gate_up, down), (moekit.quantize(gate_up, "mxfp4"), moekit.quan
 def test_every_bucket_is_tuned_and_every_tactic_is_recorded(device, table, tmp_path):
     side = tmp_path / "candidates.csv"
     tiny = ["--experts", "4", "--top-k", "1", "--hidden", "64", "--inter", "32", "--device", device]
-    printed = moekit("tune", *tiny, "--time-ms", "1", "--output", table, "--candidates", side)
+    printed = output_of("tune", *tiny, "--time-ms", "1", "--output", table, "--candidates", side)
     assert [int(row["tokens"]) for row in read(table)] == [2**power for power in range(16)]
     losses = []
     for row in read(table):
@@ -110,29 +105,29 @@ def test_every_bucket_is_tuned_and_every_tactic_is_recorded(device, table, tmp_p
 
 
 def test_a_shard_is_keyed_by_its_whole(table):
-    moekit("tune", *SMALL, *QUICK, "--ep", "4", "--tp", "2", "--tokens", "8", "--output", table)
+    output_of("tune", *SMALL, *QUICK, "--ep", "4", "--tp", "2", "--tokens", "8", "--output", table)
     assert [(row["experts"], row["total_experts"], row["inter"]) for row in read(table)] == [("2", "8", "64")]
     explain = ["explain", *SMALL, "--device", "cpu", "--tp", "2", "--tokens", "8"]
-    assert " tuned " in moekit(*explain, "--ep", "4", tables=table)
+    assert " tuned " in output_of(*explain, "--ep", "4", tables=table)
     explain[explain.index("--experts") + 1] = "2"
-    assert " cost_model " in moekit(*explain, tables=table)
+    assert " cost_model " in output_of(*explain, tables=table)
 
 
 def test_each_kind_of_layer_in_a_config_is_tuned_and_its_table_is_found(tmp_path):
     config = json.loads((ROOT / "tests/data/configs/step-3.5-flash.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config))
     layer = ["--model", tmp_path, *SMALL, "--tokens", "1"]
-    moekit("tune", *layer, *QUICK, "--output", tmp_path / "moekit_tuning.csv")
+    output_of("tune", *layer, *QUICK, "--output", tmp_path / "moekit_tuning.csv")
     assert [row["activation"] for row in read(tmp_path / "moekit_tuning.csv")] == [
         "swiglu",
         "step_swiglu:limit=7",
     ]
-    assert "moekit_tuning.csv:2" in moekit("explain", *layer, "--device", "cpu")
-    assert re.search('"origin" ?: "tuned"', moekit("bench", *layer, *QUICK, "--json", "-"))
+    assert "moekit_tuning.csv:2" in output_of("explain", *layer, "--device", "cpu")
+    assert re.search('"origin" ?: "tuned"', output_of("bench", *layer, *QUICK, "--json", "-"))
 
 
 def test_aiters_shapes_are_tuned_or_get_a_reason(table):
-    printed = moekit("tune", "--input", FIXTURES / "aiter_untuned.csv", *QUICK, "--output", table)
+    printed = output_of("tune", "--input", FIXTURES / "aiter_untuned.csv", *QUICK, "--output", table)
     columns = ["tokens", "format", "input_format", "activation", "weight_on_input"]
     assert [[row[column] for column in columns] for row in read(table)] == [
         ["1", "mxfp8", "mxfp8", "swiglu", "0"],
@@ -148,7 +143,7 @@ def test_aiters_shapes_are_tuned_or_get_a_reason(table):
 def test_a_layer_too_large_for_the_device_costs_its_own_rows(table, tmp_path):
     shapes = tmp_path / "shapes.csv"
     shapes.write_text("experts,top_k,hidden,inter,tokens\n4096,2,65536,65536,1\n8,2,256,128,2\n")
-    printed = moekit("tune", "--input", shapes, *QUICK, "--format", "int4", "--output", table)
+    printed = output_of("tune", "--input", shapes, *QUICK, "--format", "int4", "--output", table)
     assert "shapes.csv:2: cannot be tuned: it needs" in printed
     assert [(row["format"], row["tokens"]) for row in read(table)] == [("int4", "2")]
 
@@ -160,7 +155,7 @@ def test_a_killed_tuner_keeps_its_rows_and_resumes(table):
         process.kill()
     kept = read(table)
     assert 2 <= len(kept) < 6
-    assert f"{len(kept)} there already" in moekit(*command)
+    assert f"{len(kept)} there already" in output_of(*command)
     assert read(table)[: len(kept)] == kept
     assert len(read(table)) == 6
 
@@ -180,30 +175,30 @@ def test_tuners_share_a_table(table):
     activations = ["swiglu", "swiglu", "relu2", "geglu"]
     tuners = [subprocess.Popen([*command, name], stdout=subprocess.DEVNULL) for name in activations]
     assert [tuner.wait() for tuner in tuners] == [0] * 4
-    assert "rows: 18, duplicates: 0, stale: 0" in moekit("tables", "check", table)
+    assert "rows: 18, duplicates: 0, stale: 0" in output_of("tables", "check", table)
 
 
 def test_tuning_keeps_foreign_and_stale_rows_and_notes(row, table):
     old = [with_kernel(row, "cpu.gone", note="mine"), with_kernel(row, "x.y", device="Other", note="=1+1")]
     command = ["tune", *SMALL, *QUICK, "--tokens", "1", "--output", write(table, old)]
-    assert "1 tuned" in moekit(*command)
+    assert "1 tuned" in output_of(*command)
     assert read(table)[:2] == [old[0], {**old[1], "note": "'=1+1"}]
     write(table, [{**row, "time_us": "0.01"}])
-    assert "0 tuned" in moekit(*command)
-    moekit(*command, "--retune")
+    assert "0 tuned" in output_of(*command)
+    output_of(*command, "--retune")
     assert [float(row["time_us"]) > 0.01 for row in read(table)] == [True]
 
 
 def test_merge_resolves_what_check_reports(row, table, tmp_path):
     write(table, [{**row, "time_us": "9"}, with_kernel(row, "cpu.gone", time_us="1")])
     other = write(tmp_path / "a,b.csv", [{**row, "time_us": "5"}, with_kernel(row, "x.y", device="Other")])
-    report = moekit("tables", "check", table, other, code=1)
+    report = output_of("tables", "check", table, other, code=1)
     assert f"{table}:2: duplicate: {other}:2 has the same key" in report
     assert f"{table}:3: stale: there is no kernel 'cpu.gone'" in report
-    moekit("tables", "merge", table, other, "--keep-stale", "--output", table)
+    output_of("tables", "merge", table, other, "--keep-stale", "--output", table)
     assert len(read(table)) == 3
-    moekit("tables", "merge", table, FIXTURES / "aiter_tuned.csv", "--output", table)
-    assert "rows: 4, duplicates: 0, stale: 0" in moekit("tables", "check", table)
+    output_of("tables", "merge", table, FIXTURES / "aiter_tuned.csv", "--output", table)
+    assert "rows: 4, duplicates: 0, stale: 0" in output_of("tables", "check", table)
     assert [merged["time_us"] for merged in read(table) if merged["device"] == row["device"]] == ["5"]
 
 
@@ -219,13 +214,13 @@ def test_merge_resolves_what_check_reports(row, table, tmp_path):
     ],
 )
 def test_bad_input_makes_no_table(arguments, cause, table):
-    assert cause in moekit(*arguments, "--output", table, code=2)
+    assert cause in output_of(*arguments, "--output", table, code=2)
     assert not table.exists()
 
 
 @pytest.mark.parametrize("name", ["aiter_tuned.csv", "aiter_untuned.csv", "README.md"])
 def test_an_output_that_is_no_table_of_ours_is_left_alone(name, table):
     table.write_bytes((FIXTURES / name).read_bytes())
-    moekit("tune", *SMALL, *QUICK, "--output", table, code=2)
-    moekit("tables", "merge", table, "--output", table, code=2)
+    output_of("tune", *SMALL, *QUICK, "--output", table, code=2)
+    output_of("tables", "merge", table, "--output", table, code=2)
     assert table.read_bytes() == (FIXTURES / name).read_bytes()
