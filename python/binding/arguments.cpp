@@ -13,20 +13,21 @@ using Code = nb::dlpack::dtype_code;
 constexpr std::uint8_t kE4m3Code = 10;
 
 Device device_of(std::string_view name, const Array& array) {
-  switch (array.device_type()) {
+  if (!array.tensor) fail("{} must be a dense tensor with values in memory", name);
+  switch (array.tensor->device.device_type) {
     case nb::device::cpu::value:
     case nb::device::cuda_host::value:
       return Device::cpu();
     case nb::device::cuda::value:
-      return Device::cuda(array.device_id());
+      return Device::cuda(array.tensor->device.device_id);
     default:
       fail<Unsupported>("{} must be on the CPU or on an NVIDIA GPU", name);
   }
 }
 
-DType type_of(std::string_view name, const Array& array) {
-  const auto code = static_cast<Code>(array.dtype().code);
-  const int bits = array.dtype().bits;
+DType type_of(std::string_view name, nb::dlpack::dtype type) {
+  const auto code = static_cast<Code>(type.code);
+  const int bits = type.bits;
   if (code == Code::Bfloat) return DType::bf16;
   if (code == Code::Float && bits == 16) return DType::fp16;
   if (code == Code::Float && bits == 32) return DType::fp32;
@@ -34,7 +35,7 @@ DType type_of(std::string_view name, const Array& array) {
   if (code == Code::Int && bits == 64) return DType::int64;
   if (code == Code::Int && bits == 8) return DType::int8;
   if (code == Code::UInt && bits == 8) return DType::uint8;
-  if (array.dtype().code == kE4m3Code) return DType::fp8_e4m3;
+  if (type.code == kE4m3Code) return DType::fp8_e4m3;
   if (code == Code::Bool) fail("{} has the unsupported type bool", name);
   const char* kind = code == Code::Int       ? "int"
                      : code == Code::UInt    ? "uint"
@@ -68,12 +69,13 @@ MutableTensorView Arguments::view(std::string_view name, const Array& array) con
   if (const Device device = device_of(name, array); device != device_) {
     fail("{} must be on {} as {} is, got {}", name, device_.name(), first_name_, device.name());
   }
-  const std::size_t rank = array.ndim();
+  const nb::dlpack::dltensor& tensor = array.tensor.value();
+  const int rank = tensor.ndim;
   if (rank < 1 || rank > kMaxRank) fail("{} cannot have {} dimensions", name, rank);
-  TensorLayout layout(type_of(name, array), std::span(array.shape_ptr(), rank),
-                      std::span(array.stride_ptr(), rank));
+  TensorLayout layout(type_of(name, tensor.dtype), std::span(tensor.shape, rank),
+                      std::span(tensor.strides, rank));
   normalize_unit_strides(layout);
-  return {array.data(), layout};
+  return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset, layout};
 }
 
 }  // namespace moekit::python

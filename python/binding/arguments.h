@@ -1,21 +1,14 @@
 #pragma once
 
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-
 #include <cstdint>
 #include <string_view>
 
+#include "array.h"
 #include "layer/fail.h"
 #include "moekit/device.h"
 #include "moekit/tensor.h"
 
 namespace moekit::python {
-
-namespace nb = nanobind;
-
-// A DLPack capsule of any type, or None where the argument allows it.
-using Array = nb::ndarray<>;
 
 // Turns the arrays of one call into views, and requires that they all lie on the first one's device.
 class Arguments {

@@ -36,9 +36,9 @@ struct ExpertsCall {
   Batch batch;
   void* stream;
   std::int64_t chunk_tokens;
+  bool batch_invariant;
   // Some are temporary copies that only this call holds.
-  std::array<Array, 11> owners;
-  std::optional<QuantizedArguments> quantized_owners;
+  std::array<nb::object, 12> owners;
 
   [[nodiscard]] const Plan& plan() const { return cached->plan; }
 
@@ -59,6 +59,7 @@ struct ExpertsCall {
   // A tactic that takes the spec may still refuse these strides.
   [[nodiscard]] std::optional<std::string> refusal(const TacticInfo& tactic) const {
     if (tactic.refusal) return tactic.refusal;
+    if (batch_invariant && !tactic.batch_invariant) return "it is not batch-invariant";
     try {
       std::ignore = cached_plan(plan().spec(), plan().device(), stream, tactic.name, chunk_tokens)
                         .plan.tactic_for(weights, batch);
@@ -83,7 +84,8 @@ ExpertsCall prepare(const Array& x, const Array& w_gate_up, const Array& w_down,
                     const Array& b_down, const Array& w_up, const Array& b_up, std::string_view activation,
                     bool transposed, bool interleaved, bool weight_on_input, std::int64_t first_expert,
                     std::int64_t first_identity, std::int64_t identity_count, std::string_view tactic,
-                    std::int64_t chunk_tokens, std::uintptr_t stream, const QuantizedArguments* quantized) {
+                    std::int64_t chunk_tokens, std::uintptr_t stream, const QuantizedArguments* quantized,
+                    bool batch_invariant) {
   return on_behalf_of(kFunction, [&] {
     const Arguments arguments("x", x);
     const Batch batch{.x = arguments.view("x", x),
@@ -113,25 +115,28 @@ ExpertsCall prepare(const Array& x, const Array& w_gate_up, const Array& w_down,
     const ExpertWeights weights = quantized == nullptr
                                       ? stored.views(fields.activation)
                                       : describe_quantized(arguments, stored, *quantized, batch.x, fields);
-    return ExpertsCall{
-        &cached_plan(LayerSpec(fields), arguments.device(), as_pointer(stream), tactic, chunk_tokens),
-        weights,
-        batch,
-        as_pointer(stream),
-        chunk_tokens,
-        {x, w_gate_up, w_down, topk_ids, topk_weights, y, addend, b_gate_up, b_down, w_up, b_up},
-        quantized == nullptr ? std::nullopt : std::optional(*quantized)};
+    return ExpertsCall{&cached_plan(LayerSpec(fields), arguments.device(), as_pointer(stream), tactic,
+                                    chunk_tokens, batch_invariant),
+                       weights,
+                       batch,
+                       as_pointer(stream),
+                       chunk_tokens,
+                       batch_invariant,
+                       {x.owner, w_gate_up.owner, w_down.owner, topk_ids.owner, topk_weights.owner, y.owner,
+                        addend.owner, b_gate_up.owner, b_down.owner, w_up.owner, b_up.owner,
+                        quantized == nullptr ? nb::object() : nb::find(quantized)}};
   });
 }
 
 QuantizedArguments quantized_arguments(std::string_view format, std::string_view input_format,
                                        const std::array<int, 3 * kLayoutSize>& layouts,
-                                       const nb::list& tensors) {
+                                       const nb::sequence& tensors) {
   return on_behalf_of(kFunction, [&] {
     QuantizedArguments result{parse_format(format), parse_input_format(input_format), layouts, {}};
-    for (std::size_t index = 0; index < tensors.size(); ++index) {
-      if (const nb::object tensor = tensors[index]; !tensor.is_none())
-        result.tensors.at(index) = nb::cast<Array>(tensor);
+    std::size_t index = 0;
+    for (const nb::handle tensor : tensors) {
+      if (!result.tensors.at(index++).load(tensor))
+        throw nb::type_error("fused_experts: scales must be tensors");
     }
     return result;
   });
@@ -162,7 +167,7 @@ void bind_experts(nb::module_& module) {
              "y"_a, "addend"_a.none(), "b_gate_up"_a.none(), "b_down"_a.none(), "w_up"_a.none(),
              "b_up"_a.none(), "activation"_a, "transposed"_a, "interleaved"_a, "weight_on_input"_a,
              "first_expert"_a, "first_identity"_a, "identity_count"_a, "tactic"_a, "chunk_tokens"_a,
-             "stream"_a, "quantized"_a.none());
+             "stream"_a, "quantized"_a.none(), "batch_invariant"_a = false);
   module.def("last_kernel", [] { return last_kernel; });
   module.def("activate", &activate_each);
   module.def("is_gated", [](std::string_view activation) { return Activation::parse(activation).gated(); });

@@ -1,5 +1,6 @@
 #include <exception>
 
+#include "array.h"
 #include "bind.h"
 #include "moekit/error.h"
 
@@ -21,6 +22,8 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_core, module) {
   nanobind::register_exception_translator(raise_in_python);
   module.attr("version") = MOEKIT_VERSION;
+  moekit::python::connect_to_torch();
+  moekit::python::bind_dense(module);
   moekit::python::bind_experts(module);
   moekit::python::bind_flops(module);
   moekit::python::bind_quantize(module);

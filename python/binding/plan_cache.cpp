@@ -18,8 +18,7 @@ using Queue = std::tuple<Device::Kind, int, void*, std::optional<std::uint64_t>>
 
 struct Entry {
   LayerSpec spec;
-  std::string tactic;
-  std::int64_t chunk_tokens;
+  PlanOptions options;
   std::unique_ptr<CachedPlan> plan;
 };
 
@@ -39,21 +38,24 @@ std::optional<std::uint64_t> capture_on([[maybe_unused]] Device device, [[maybe_
 }  // namespace
 
 CachedPlan& cached_plan(const LayerSpec& spec, Device device, void* stream, std::string_view tactic,
-                        std::int64_t chunk_tokens) {
+                        std::int64_t chunk_tokens, bool batch_invariant) {
   // Never destroyed: by the time that statics are, the CUDA runtime may be gone.
   static Cache& cache = *new Cache;
   const Queue queue{device.kind, device.index, stream, capture_on(device, stream)};
   const std::scoped_lock lock(cache.mutex);
   std::vector<Entry>& entries = cache.entries[queue];
   for (const Entry& entry : entries) {
-    if (entry.spec == spec && entry.tactic == tactic && entry.chunk_tokens == chunk_tokens)
+    const PlanOptions& made = entry.options;
+    if (entry.spec == spec && made.tactic == tactic && made.chunk_tokens == chunk_tokens &&
+        made.batch_invariant == batch_invariant) {
       return *entry.plan;
+    }
   }
   const PlanOptions options{.max_tokens = std::numeric_limits<std::int32_t>::max(),
                             .chunk_tokens = chunk_tokens,
-                            .tactic = std::string(tactic)};
-  entries.push_back(
-      {spec, options.tactic, chunk_tokens, std::make_unique<CachedPlan>(Plan(spec, device, options))});
+                            .tactic = std::string(tactic),
+                            .batch_invariant = batch_invariant};
+  entries.push_back({spec, options, std::make_unique<CachedPlan>(Plan(spec, device, options))});
   return *entries.back().plan;
 }
 

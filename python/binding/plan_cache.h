@@ -23,6 +23,6 @@ struct CachedPlan {
 // once, so each capture gets plans of its own. Nothing tells us when a graph is gone, so plans live until
 // the process ends. They hold neither weights nor workspace.
 CachedPlan& cached_plan(const LayerSpec& spec, Device device, void* stream, std::string_view tactic,
-                        std::int64_t chunk_tokens);
+                        std::int64_t chunk_tokens, bool batch_invariant = false);
 
 }  // namespace moekit::python

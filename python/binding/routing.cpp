@@ -55,8 +55,9 @@ void run_routing(const Routing& routing, const Array& logits, const Array& topk_
 
 std::size_t sort_workspace(const Array& topk_ids, std::int64_t experts) {
   return on_behalf_of("sort_by_expert", [&] {
-    return sort_workspace_bytes(Arguments("topk_ids", topk_ids).device(), as_int("experts", experts),
-                                static_cast<std::int64_t>(topk_ids.size()));
+    const Arguments arguments("topk_ids", topk_ids);
+    return sort_workspace_bytes(arguments.device(), as_int("experts", experts),
+                                arguments.view("topk_ids", topk_ids).elements());
   });
 }
 

@@ -1,8 +1,9 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-# A DLPack capsule, which one call uses up.
-_Array: TypeAlias = object
+from torch import Tensor
+
+_Array: TypeAlias = Tensor
 
 version: str
 default_chunk_tokens: int
@@ -32,7 +33,7 @@ def flops(
     peak_tflops: float | None,
 ) -> str: ...
 def quantized_arguments(
-    format: str, input_format: str, layouts: Sequence[int], tensors: list[_Array | None], /
+    format: str, input_format: str, layouts: Sequence[int], tensors: Sequence[_Array | None], /
 ) -> QuantizedArguments: ...
 def prepare_experts(
     x: _Array,
@@ -57,10 +58,13 @@ def prepare_experts(
     chunk_tokens: int,
     stream: int,
     quantized: QuantizedArguments | None,
+    batch_invariant: bool = False,
 ) -> ExpertsCall: ...
 def last_kernel() -> str | None: ...
 def activate(activation: str, gate: list[float], up: list[float], /) -> list[float]: ...
 def is_gated(activation: str, /) -> bool: ...
+def linear(x: _Array, weight: _Array, bias: _Array | None, y: _Array, stream: int, threads: int) -> None: ...
+def rms_norm(x: _Array, weight: _Array, y: _Array, epsilon: float, stream: int, threads: int, /) -> None: ...
 
 class PlainMatrices:
     def __init__(

@@ -37,6 +37,7 @@ def fused_experts(
     input_format: str = "plain",
     gate_up_input: InputTransform | None = None,
     down_input: InputTransform | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Returns `addend + Σ_j topk_weights[j] · expert[topk_ids[j]](x)` for each token, shaped like `x`.
 
@@ -61,11 +62,12 @@ def fused_experts(
         input_format: With quantised weights, what each GEMM's input is quantised to, such as `"fp8_block"`.
         gate_up_input: With quantised weights, the first GEMM's input order, pre-scale and static scale.
         down_input: Likewise for the second.
+        batch_invariant: Keeps to kernels that give a token the same bits in any batch.
     """
     arguments = _operator_arguments(
         x, w_gate_up, w_down, topk_ids, topk_weights, activation, b_gate_up, b_down, transposed, interleaved,
         first_expert, identity_ids, weight_on_input, addend, tactic, chunk_tokens,
-        input_format, gate_up_input, down_input,
+        input_format, gate_up_input, down_input, batch_invariant,
     )  # fmt: skip
     y: Tensor = _experts_operator.run(*arguments)
     return y if x.dim() == 2 else y.view(x.shape)
@@ -120,6 +122,7 @@ def _operator_arguments(
     input_format: str = "plain",
     gate_up_input: InputTransform | None = None,
     down_input: InputTransform | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Any, ...]:
     if x.dim() != 2:
         if x.dim() == 0:
@@ -157,7 +160,7 @@ def _operator_arguments(
     return (
         x, w_gate_up, w_down, topk_ids, topk_weights, activation, addend, b_gate_up, b_down, w_up, b_up,
         transposed, interleaved, weight_on_input, first_expert, first_identity, identity_count, tactic,
-        chunk_tokens, *others,
+        chunk_tokens, batch_invariant, *others,
     )  # fmt: skip
 
 

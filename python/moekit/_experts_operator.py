@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moekit import _core
 from moekit._operator import define
-from moekit._tensors import capsule, current_stream, optional_capsule, with_adjacent_columns
+from moekit._tensors import current_stream, with_adjacent_columns
 
 # With `w_up`, `w_gate_up` holds the gate alone, and so does `b_gate_up` with `b_up`.
 # With `format`, the three weights are the values of QuantizedWeights, whose other parts follow.
@@ -17,7 +17,7 @@ _SCHEMA = """(
     Tensor? addend=None, Tensor? b_gate_up=None, Tensor? b_down=None, Tensor? w_up=None, Tensor? b_up=None,
     bool transposed=False, bool interleaved=False, bool weight_on_input=False, int first_expert=0,
     int first_identity=0, int identity_count=0, str? tactic=None, int? chunk_tokens=None,
-    str? format=None, str? input_format=None, int[]? layouts=None,
+    bool batch_invariant=False, str? format=None, str? input_format=None, int[]? layouts=None,
     Tensor? gate_up_scales=None, Tensor? gate_up_zero_points=None, Tensor? gate_up_global_scales=None,
     Tensor? up_scales=None, Tensor? up_zero_points=None, Tensor? up_global_scales=None,
     Tensor? down_scales=None, Tensor? down_zero_points=None, Tensor? down_global_scales=None,
@@ -46,6 +46,7 @@ def prepare(
     identity_count: int = 0,
     tactic: str | None = None,
     chunk_tokens: int | None = None,
+    batch_invariant: bool = False,
     format: str | None = None,
     input_format: str | None = None,
     layouts: Sequence[int] = (),
@@ -55,20 +56,19 @@ def prepare(
     y = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
     quantized = None
     if format is not None:
-        capsules = [None if tensor is None else capsule(tensor) for tensor in others]
-        quantized = _core.quantized_arguments(format, input_format or "plain", layouts, capsules)
+        quantized = _core.quantized_arguments(format, input_format or "plain", layouts, others)
     call = _core.prepare_experts(
-        capsule(with_adjacent_columns(x)),
-        capsule(w_gate_up),
-        capsule(w_down),
-        capsule(with_adjacent_columns(topk_ids)),
-        capsule(with_adjacent_columns(topk_weights)),
-        capsule(y),
-        None if addend is None else capsule(with_adjacent_columns(addend)),
-        optional_capsule(b_gate_up),
-        optional_capsule(b_down),
-        optional_capsule(w_up),
-        optional_capsule(b_up),
+        with_adjacent_columns(x),
+        w_gate_up,
+        w_down,
+        with_adjacent_columns(topk_ids),
+        with_adjacent_columns(topk_weights),
+        y,
+        None if addend is None else with_adjacent_columns(addend),
+        b_gate_up,
+        b_down,
+        w_up,
+        b_up,
         activation,
         transposed,
         interleaved,
@@ -80,6 +80,7 @@ def prepare(
         _core.default_chunk_tokens if chunk_tokens is None else chunk_tokens,
         current_stream(x),
         quantized,
+        batch_invariant,
     )
     return call, y
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moekit import _core
+from moekit._dense import fp32_linear, invariant_linear, invariant_rms_norm
 from moekit._experts import fused_experts
 from moekit._input_transform import InputTransform
 from moekit._quantize import QuantizedGateUp, quantize
@@ -86,9 +87,12 @@ class MoE(nn.Module):
         shared_gated: That MLP's output is multiplied by `sigmoid(shared_gate(x))`.
         latent: The routed experts work at this width, between `latent_in` and `latent_out`.
         latent_norm_eps: Their sum is RMS-normalised before `latent_out`, with this epsilon.
+        batch_invariant: A token's output has the same bits in any batch. The attribute may be set later too.
     """
 
     selection_bias: Tensor | None
+    # For modules that were pickled without it.
+    batch_invariant = False
 
     def __init__(
         self,
@@ -112,6 +116,7 @@ class MoE(nn.Module):
         shared_gated: bool = False,
         latent: int | None = None,
         latent_norm_eps: float | None = None,
+        batch_invariant: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -137,6 +142,7 @@ class MoE(nn.Module):
         self.kept_groups = kept_groups
         self.identity_ids = range(experts, outputs) if identity_experts else None
         self.weight_on_input = weight_on_input
+        self.batch_invariant = batch_invariant
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.router = nn.Linear(hidden, outputs, bias=router_bias, **factory)
@@ -158,7 +164,7 @@ class MoE(nn.Module):
         if x.dim() == 0 or x.shape[-1] != self.router.in_features:
             raise ValueError(f"MoE: x must be [..., {self.router.in_features}], got {list(x.shape)}")
         ids, weights = route(
-            _fp32_linear(self.router, x),
+            self._logits(self.router, x),
             self.top_k,
             self.routing,
             renormalize=self.renormalize,
@@ -167,9 +173,17 @@ class MoE(nn.Module):
             kept_groups=self.kept_groups,
             selection_bias=self.selection_bias,
         )
-        options = {"identity_ids": self.identity_ids, "weight_on_input": self.weight_on_input}
+        options = {
+            "identity_ids": self.identity_ids,
+            "weight_on_input": self.weight_on_input,
+            "batch_invariant": self.batch_invariant,
+        }
         if self.latent_in is None or self.latent_out is None:
             y: Tensor = self.experts(x, ids, weights, **options)
+        elif self.batch_invariant:
+            y = self.experts(invariant_linear(self.latent_in, x, x.dtype), ids, weights, **options)
+            y = y if self.latent_norm is None else invariant_rms_norm(self.latent_norm, y)
+            y = invariant_linear(self.latent_out, y, x.dtype)
         else:
             # The casts undo autocast's.
             y = self.experts(self.latent_in(x).to(x.dtype), ids, weights, **options)
@@ -179,10 +193,16 @@ class MoE(nn.Module):
             only_expert = ids.new_zeros((*x.shape[:-1], 1))
             if self.shared_gate is None:
                 gate = weights.new_ones(only_expert.shape)
+            elif self.batch_invariant:
+                # On the CPU, PyTorch's sigmoid rounds the last few values of a tensor differently.
+                _, gate = route(self._logits(self.shared_gate, x), 1, "llama4")
             else:
-                gate = _fp32_linear(self.shared_gate, x).sigmoid()
-            y = self.shared(x, only_expert, gate, addend=y)
+                gate = self._logits(self.shared_gate, x).sigmoid()
+            y = self.shared(x, only_expert, gate, addend=y, batch_invariant=self.batch_invariant)
         return y
+
+    def _logits(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        return invariant_linear(layer, x, torch.float32) if self.batch_invariant else fp32_linear(layer, x)
 
     def quantize(
         self,
@@ -237,11 +257,3 @@ def _require_positive(**sizes: int | None) -> None:
     for name, size in sizes.items():
         if size is not None and size < 1:
             raise ValueError(f"MoE: {name} must be positive, got {size}")
-
-
-def _fp32_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    """Logits rounded to 16 bits would tie often, and change the choice."""
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        return nn.functional.linear(
-            x.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
-        )

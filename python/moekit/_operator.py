@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 _library = torch.library.Library("moekit", "DEF")
 
 _PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-_SCALARS = frozenset({type(None), bool, int, float, str, tuple})
+_SCALARS = frozenset({type(None), bool, int, float, str, tuple, torch.dtype})
 
 
 def define(

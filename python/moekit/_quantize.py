@@ -9,7 +9,7 @@ from torch import Tensor
 from moekit import _core, _storage
 from moekit._quantized_weight import QuantizedWeight, resolve_device
 from moekit._storage import Tensors, on_behalf_of
-from moekit._tensors import capsule, current_stream
+from moekit._tensors import current_stream
 
 QuantizedGateUp: TypeAlias = QuantizedWeight | tuple[QuantizedWeight, QuantizedWeight]
 LayerWeights: TypeAlias = tuple[Tensor | tuple[Tensor, Tensor], Tensor]
@@ -103,7 +103,7 @@ def _rounded(
 
     def round_expert(expert: int) -> Tensors:
         geometry.checked(scratch).quantize_from(
-            capsule(weights[expert : expert + 1].resolve_neg()),
+            weights[expert : expert + 1].resolve_neg(),
             current_stream(weights),
             torch.get_num_threads(),
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from moekit import _core, _storage
 from moekit._exact_buffers import ExactBuffers, apply_to_bits
 from moekit._storage import Geometry, Tensors, on_behalf_of
-from moekit._tensors import capsule, current_stream
+from moekit._tensors import current_stream
 
 _FOUR_BIT = ("mxfp4", "nvfp4", "int4")
 _CPU = torch.device("cpu")
@@ -107,7 +107,7 @@ class QuantizedWeight(ExactBuffers):
             for expert in range(len(result)):
                 plain = self._plain_expert(expert).map(lambda tensor: tensor.to(result.device))
                 self._geometry.checked(plain).dequantize_into(
-                    capsule(result[expert : expert + 1]), current_stream(result), torch.get_num_threads()
+                    result[expert : expert + 1], current_stream(result), torch.get_num_threads()
                 )
         return result
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moekit import _core
 from moekit._operator import define
-from moekit._tensors import capsule, current_stream, flatten_tokens, with_adjacent_columns
+from moekit._tensors import current_stream, flatten_tokens, with_adjacent_columns
 
 
 def route(
@@ -97,12 +97,12 @@ def _kernel(
     )
     ids, weights = _outputs(logits, top_k, fused_shared)
     selection_bias, expert_scale, token_ids, expert_table, shared_gate_logits = (
-        None if extra is None else capsule(extra.contiguous()) for extra in extras
+        None if extra is None else extra.contiguous() for extra in extras
     )
     routing.run(
-        capsule(with_adjacent_columns(logits)),
-        capsule(ids),
-        capsule(weights),
+        with_adjacent_columns(logits),
+        ids,
+        weights,
         selection_bias,
         expert_scale,
         token_ids,

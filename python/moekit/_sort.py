@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moekit import _core
 from moekit._operator import define
-from moekit._tensors import capsule, current_stream, with_adjacent_columns
+from moekit._tensors import current_stream, with_adjacent_columns
 
 
 class SortedSlots(NamedTuple):
@@ -32,13 +32,13 @@ def _outputs(topk_ids: Tensor, experts: int, **_: Any) -> tuple[Tensor, ...]:
 
 
 def _kernel(topk_ids: Tensor, experts: int, first_expert: int) -> tuple[Tensor, ...]:
-    workspace = topk_ids.new_empty(_core.sort_workspace_bytes(capsule(topk_ids), experts), dtype=torch.uint8)
+    workspace = topk_ids.new_empty(_core.sort_workspace_bytes(topk_ids, experts), dtype=torch.uint8)
     offsets, slots, positions = _outputs(topk_ids, experts)
     _core.sort_by_expert(
-        capsule(with_adjacent_columns(topk_ids)),
-        capsule(offsets),
-        capsule(slots),
-        capsule(positions),
+        with_adjacent_columns(topk_ids),
+        offsets,
+        slots,
+        positions,
         first_expert,
         experts,
         workspace.data_ptr(),

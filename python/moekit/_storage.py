@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moekit import _core
-from moekit._tensors import capsule, current_stream, optional_capsule
+from moekit._tensors import current_stream
 
 _TYPES = {
     "fp32": torch.float32,
@@ -46,7 +46,7 @@ class Geometry(NamedTuple):
         return (self.outputs, self.inputs, *self.block, *self.block_offset, int(packed))
 
     def checked(self, plain: Tensors) -> _core.PlainMatrices:
-        return _core.PlainMatrices(self.format, self.layout(False), *map(optional_capsule, plain))
+        return _core.PlainMatrices(self.format, self.layout(False), *plain)
 
     def packed_bytes(self, device: torch.device) -> int:
         """Of one expert, or 0 if that device reads the plain layout."""
@@ -96,7 +96,7 @@ def fill(geometry: Geometry, destination: Tensors, plain_expert: Callable[[int],
             source, target = plain_expert(expert), destination.expert(expert)
             if packed:
                 source = source.map(lambda tensor: tensor.to(device))
-                geometry.checked(source).pack_into(capsule(target.values), current_stream(target.values))
+                geometry.checked(source).pack_into(target.values, current_stream(target.values))
             for part, place in zip(source[packed:], target[packed:], strict=True):
                 if part is not None and place is not None:
                     place.copy_(part)
@@ -117,7 +117,7 @@ def unpack(geometry: Geometry, packed: Tensors) -> Tensors:
     """One expert's plain tensors, on the CPU."""
     packed = packed.map(Tensor.cpu)
     plain = plain_like(geometry, packed)
-    geometry.checked(plain).unpack_from(capsule(packed.values), torch.get_num_threads())
+    geometry.checked(plain).unpack_from(packed.values, torch.get_num_threads())
     return plain
 
 

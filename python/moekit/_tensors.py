@@ -1,16 +1,18 @@
 """What the binding needs to know of a tensor, and the shapes that it takes."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-capsule: Callable[[Tensor], object] = torch.to_dlpack  # type: ignore[attr-defined]
+
+def capsule(tensor: Tensor) -> Tensor:
+    """The binding takes tensors as they are, so new code needs neither this nor `optional_capsule`."""
+    return tensor
 
 
-def optional_capsule(tensor: Tensor | None) -> object | None:
-    return None if tensor is None else capsule(tensor)
+def optional_capsule(tensor: Tensor | None) -> Tensor | None:
+    return tensor
 
 
 def with_adjacent_columns(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@
 #include "cuda/launch.h"
 #include "cuda/simt/gemm.h"
 #include "cuda/sm80/gemm.h"
+#include "moekit/error.h"
 
 namespace moekit::cuda {
 namespace {
@@ -84,9 +85,15 @@ void linear(int device_index, const LinearTensors& tensors, const Execution& exe
                        .dense_rows = static_cast<int>(tensors.x.shape[0])};
   const Gemm& gemm = work.gemm;
   const std::int64_t dot_blocks = std::int64_t{gemm.width} * ceil_div(work.dense_rows, kTokensPerBlock);
-  const bool fits_tensor_cores = gemm.input_type != DType::fp32 && tensors.weight.dtype == gemm.input_type &&
-                                 gemm.layout != WeightLayout::irregular && has_aligned_rows(tensors.x) &&
-                                 has_aligned_rows(tensors.y);
+  const auto fit = [&](const TensorView& x, const TensorView& y) {
+    return gemm.input_type != DType::fp32 && tensors.weight.dtype == gemm.input_type &&
+           gemm.layout != WeightLayout::irregular && has_aligned_rows(x) && has_aligned_rows(y);
+  };
+  const bool fits_tensor_cores = fit(tensors.x, tensors.y);
+  if (tensors.batch_invariant && !fits_tensor_cores &&
+      fit({nullptr, gemm.input_type, {1, gemm.depth}}, {nullptr, gemm.output_type, {1, gemm.width}})) {
+    throw Unsupported("batch_invariant needs rows of tokens that are aligned to 16 bytes");
+  }
   const bool few_tiles = dot_blocks <= kMostDotBlocks * (fits_tensor_cores ? 1 : 8);
   if ((few_tiles && !tensors.batch_invariant) || gemm.width == 1) {
     launch_chained(dot_kernel, {dot_blocks, kThreads}, work, execution.stream);

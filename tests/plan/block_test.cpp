@@ -162,6 +162,25 @@ TEST_P(Block, ManyTokensAndExperts) {
   }
 }
 
+TEST_P(Block, ABatchInvariantBlockGivesATokenTheSameBitsInAnyChunk) {
+  for (const char* name : {"Qwen2-MoE", "Gemma 4", "Kimi K3", "fused and gated"}) {
+    BlockCase setup = families().at(name);
+    setup.tokens = 4096;
+    BlockData data(setup, device());
+    const auto output = [&](std::int64_t chunk_tokens) {
+      const BlockPlan plan(setup.spec, device(), {.chunk_tokens = chunk_tokens, .batch_invariant = true});
+      const Region workspace(device(), plan.workspace_bytes());
+      data.y.memory.poison(kNumberPoison);
+      plan.run(data.weights, data.batch, {.workspace = workspace.data(), .threads = 1});
+      return data.y.values();
+    };
+    const std::vector<double> whole = output(setup.tokens);
+    for (const int chunk_tokens : {1, 9, 100, 1024}) {
+      EXPECT_TRUE(output(chunk_tokens) == whole) << name << " in chunks of " << chunk_tokens;
+    }
+  }
+}
+
 TEST_P(Block, SmallOddWidths) {
   for (const char* name : {"Gemma 4", "Kimi K3", "Qwen2-MoE"}) {
     BlockCase setup = families().at(name);

@@ -66,6 +66,16 @@ TEST_F(TunedPlan, ARowServesItsBucketOnly) {
   }
 }
 
+TEST_F(TunedPlan, ABatchInvariantPlanTakesOnlyRowsThatKeepItsBits) {
+  const PlanOptions options{.tables = {table("a.csv", {row(kUnusual, 3), row(usual, 3, 16)})},
+                            .batch_invariant = true};
+  EXPECT_THAT(choice(options, 8), FieldsAre(usual, TacticOrigin::cost_model, HasSubstr("does not round as")));
+  EXPECT_THAT(choice(options, 16), FieldsAre(usual, TacticOrigin::tuned, HasSubstr("a.csv:3")));
+  scattered = true;
+  EXPECT_THAT(choice(options, 8), FieldsAre(kUnusual, TacticOrigin::tuned, HasSubstr("a.csv:2")));
+  EXPECT_EQ(choice(options, 16).kernel, kUnusual);
+}
+
 TEST_F(TunedPlan, OnlyShortChunksChangeTheBucket) {
   const std::string file = table("a.csv", {row(kUnusual, 3), row(kUnusual, 900, 32768)});
   EXPECT_THAT(choice({.chunk_tokens = 8, .tables = {file}}, 1000).reason, HasSubstr("a.csv:2"));

@@ -86,3 +86,19 @@ def test_a_terminal_sees_progress_while_a_row_takes_long():
     os.close(screen)
     assert re.search(r"\[row 1 of 1, \d+ s\] running", shown)
     assert "[row" not in process.stdout
+
+
+def test_a_tactic_that_promises_no_invariance_is_left_out():
+    options = ["--batch-invariant", "--tokens", "1", "--json", "-"]
+    report = json.loads(subprocess.check_output([*command("auto", "planted.right"), *options], timeout=120))
+    automatic, forced = report["results"]
+    assert (report["method"]["batch_invariant"], automatic["status"], forced["status"]) == (
+        True,
+        "ok",
+        "skipped",
+    )
+    assert "planted.right: it is not batch-invariant" in forced["reason"]
+    explained = subprocess.check_output(
+        [PLANTED, "explain", *SMALL, "--batch-invariant"], text=True, timeout=120
+    )
+    assert "planted.right: it is not batch-invariant" in explained

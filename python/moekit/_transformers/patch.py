@@ -13,11 +13,13 @@ from moekit._transformers.layers import Layer, layers_of
 from moekit._transformers.stored import holds_fp8_or_fp4, read_fp8_experts
 from moekit._transformers.weights import (
     forbid_saving,
+    is_batch_invariant,
     is_interleaved,
     plain_weights,
     quantized_weights,
     replace_weights,
     require_own_weights,
+    set_batch_invariant,
 )
 
 
@@ -29,6 +31,7 @@ def patch(
     group_size: int | None = None,
     zero_points: bool = False,
     calibrate: Callable[[], object] | None = None,
+    batch_invariant: bool | None = None,
 ) -> int:
     """Makes every MoE layer of a transformers model run on moekit, and returns how many it changed.
 
@@ -42,12 +45,14 @@ def patch(
         group_size: As for `quantize`.
         zero_points: As for `quantize`.
         calibrate: Runs the model on typical input, to set the scales of `fp8_static` and `nvfp4` inputs.
+        batch_invariant: As for `fused_experts`, so for the routed experts alone. None leaves it as it is.
     """
     layers = list(layers_of("model", model))
     with on_behalf_of("patch"):
         if format is not None:
             options = {"group_size": group_size, "zero_points": zero_points}
             _quantize(model, layers, format, input_format or "plain", options, calibrate)
+            _set_invariance(layers, batch_invariant)
             return len(layers)
         if group_size is not None or zero_points or calibrate is not None:
             raise ValueError("group_size, zero_points and calibrate need a format")
@@ -55,7 +60,17 @@ def patch(
             model, layers, input_format
         )
         _switch(layers)
-        return len(changed)
+        return len(changed | _set_invariance(layers, batch_invariant))
+
+
+def _set_invariance(layers: list[Layer], wanted: bool | None) -> set[str]:
+    """Returns the paths of the layers that it changed."""
+    if wanted is None:
+        return set()
+    changed = {layer.path for layer in layers if is_batch_invariant(layer.experts) != wanted}
+    for layer in layers:
+        set_batch_invariant(layer.experts, wanted)
+    return changed
 
 
 def _switch(layers: list[Layer]) -> None:

@@ -23,6 +23,14 @@ def is_interleaved(module: Any) -> bool:
     return getattr(module, "has_gate", True) and not getattr(module, "is_concatenated", True)
 
 
+def is_batch_invariant(module: nn.Module) -> bool:
+    return bool(module.__dict__.get("_moekit_batch_invariant"))
+
+
+def set_batch_invariant(module: nn.Module, wanted: bool) -> None:
+    module.__dict__["_moekit_batch_invariant"] = wanted
+
+
 def quantized_weights(module: nn.Module) -> Any:
     """The QuantizedExperts that `replace_weights` put in, or None."""
     return module._modules.get("quantized")
@@ -51,6 +59,7 @@ def run_experts(
     **options: Any,
 ) -> Tensor:
     activation = activation_of(module)
+    options["batch_invariant"] = is_batch_invariant(module)
     has_bias = getattr(module, "has_bias", False)
     if has_bias:
         options["b_gate_up"], options["b_down"] = (
