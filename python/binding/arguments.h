@@ -14,6 +14,7 @@ namespace moekit::python {
 class Arguments {
  public:
   Arguments(std::string_view first_name, const Array& first);
+  Arguments(std::string_view first_name, Device device) : first_name_(first_name), device_(device) {}
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] MutableTensorView view(std::string_view name, const Array& array) const;

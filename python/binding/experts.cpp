@@ -13,6 +13,7 @@
 
 #include "arguments.h"
 #include "bind.h"
+#include "experts_call.h"
 #include "layer/check.h"
 #include "moekit/reference.h"
 #include "plan_cache.h"
@@ -24,60 +25,6 @@ namespace {
 
 using namespace nb::literals;
 
-constexpr std::string_view kFunction = "fused_experts";
-
-// Cached plans, which own the names, are never destroyed.
-thread_local std::optional<std::string_view> last_kernel;
-
-// One checked call, between the question for its workspace and its run.
-struct ExpertsCall {
-  CachedPlan* cached;
-  ExpertWeights weights;
-  Batch batch;
-  void* stream;
-  std::int64_t chunk_tokens;
-  bool batch_invariant;
-  // Some are temporary copies that only this call holds.
-  std::array<nb::object, 12> owners;
-
-  [[nodiscard]] const Plan& plan() const { return cached->plan; }
-
-  void run(std::uintptr_t workspace, int threads) const {
-    std::unique_lock lock(cached->enqueuing, std::defer_lock);
-    if (plan().device().kind == Device::Kind::cuda) lock.lock();
-    last_kernel = on_behalf_of(kFunction, [&] {
-      return plan().run(weights, batch,
-                        {.workspace = as_pointer(workspace), .stream = stream, .threads = threads});
-    });
-  }
-
-  [[nodiscard]] nb::tuple choice() const {
-    const TacticChoice choice = on_behalf_of(kFunction, [&] { return plan().explain(weights, batch); });
-    return nb::make_tuple(choice.kernel, name_of(choice.origin), choice.reason);
-  }
-
-  // A tactic that takes the spec may still refuse these strides.
-  [[nodiscard]] std::optional<std::string> refusal(const TacticInfo& tactic) const {
-    if (tactic.refusal) return tactic.refusal;
-    if (batch_invariant && !tactic.batch_invariant) return "it is not batch-invariant";
-    try {
-      std::ignore = cached_plan(plan().spec(), plan().device(), stream, tactic.name, chunk_tokens)
-                        .plan.tactic_for(weights, batch);
-      return std::nullopt;
-    } catch (const Unsupported& error) {
-      return error.what();
-    }
-  }
-
-  [[nodiscard]] nb::dict tactics() const {
-    nb::dict refusals;
-    for (const TacticInfo& tactic : list_tactics(plan().spec(), plan().device())) {
-      refusals[tactic.name.c_str()] = refusal(tactic);
-    }
-    return refusals;
-  }
-};
-
 // The arguments are flat and positional, since each Python object made on the way would add to every call.
 ExpertsCall prepare(const Array& x, const Array& w_gate_up, const Array& w_down, const Array& topk_ids,
                     const Array& topk_weights, const Array& y, const Array& addend, const Array& b_gate_up,
@@ -86,7 +33,7 @@ ExpertsCall prepare(const Array& x, const Array& w_gate_up, const Array& w_down,
                     std::int64_t first_identity, std::int64_t identity_count, std::string_view tactic,
                     std::int64_t chunk_tokens, std::uintptr_t stream, const QuantizedArguments* quantized,
                     bool batch_invariant) {
-  return on_behalf_of(kFunction, [&] {
+  return on_behalf_of(kFusedExperts, [&] {
     const Arguments arguments("x", x);
     const Batch batch{.x = arguments.view("x", x),
                       .topk_ids = arguments.view("topk_ids", topk_ids),
@@ -131,7 +78,7 @@ ExpertsCall prepare(const Array& x, const Array& w_gate_up, const Array& w_down,
 QuantizedArguments quantized_arguments(std::string_view format, std::string_view input_format,
                                        const std::array<int, 3 * kLayoutSize>& layouts,
                                        const nb::sequence& tensors) {
-  return on_behalf_of(kFunction, [&] {
+  return on_behalf_of(kFusedExperts, [&] {
     QuantizedArguments result{parse_format(format), parse_input_format(input_format), layouts, {}};
     std::size_t index = 0;
     for (const nb::handle tensor : tensors) {
@@ -152,6 +99,41 @@ std::vector<double> activate_each(std::string_view name, const std::vector<doubl
 }
 
 }  // namespace
+
+void ExpertsCall::run(std::uintptr_t workspace, int threads) const {
+  std::unique_lock lock(cached->enqueuing, std::defer_lock);
+  if (plan().device().kind == Device::Kind::cuda) lock.lock();
+  last_kernel = on_behalf_of(kFusedExperts, [&] {
+    return plan().run(weights, batch,
+                      {.workspace = as_pointer(workspace), .stream = stream, .threads = threads});
+  });
+}
+
+nb::tuple ExpertsCall::choice() const {
+  const TacticChoice choice = on_behalf_of(kFusedExperts, [&] { return plan().explain(weights, batch); });
+  return nb::make_tuple(choice.kernel, name_of(choice.origin), choice.reason);
+}
+
+// A tactic that takes the spec may still refuse these strides.
+std::optional<std::string> ExpertsCall::refusal(const TacticInfo& tactic) const {
+  if (tactic.refusal) return tactic.refusal;
+  if (batch_invariant && !tactic.batch_invariant) return "it is not batch-invariant";
+  try {
+    std::ignore = cached_plan(plan().spec(), plan().device(), stream, tactic.name, chunk_tokens)
+                      .plan.tactic_for(weights, batch);
+    return std::nullopt;
+  } catch (const Unsupported& error) {
+    return error.what();
+  }
+}
+
+nb::dict ExpertsCall::tactics() const {
+  nb::dict refusals;
+  for (const TacticInfo& tactic : list_tactics(plan().spec(), plan().device())) {
+    refusals[tactic.name.c_str()] = refusal(tactic);
+  }
+  return refusals;
+}
 
 void bind_experts(nb::module_& module) {
   nb::class_<ExpertsCall>(module, "ExpertsCall")

@@ -53,6 +53,19 @@ void run_routing(const Routing& routing, const Array& logits, const Array& topk_
   });
 }
 
+// Each method's scoring, renormalize, renormalize_epsilon and jitter.
+nb::dict routing_methods() {
+  constexpr const char* kScorings[] = {"softmax", "sigmoid", "sqrt_softplus", "sparsemixer"};
+  nb::dict methods;
+  for (const std::string_view name : Routing::method_names()) {
+    const Routing routing = Routing::method(name, 1);
+    methods[nb::cast(name)] =
+        nb::make_tuple(kScorings[static_cast<int>(routing.scoring)], routing.renormalize,
+                       routing.renormalize_epsilon, routing.jitter);
+  }
+  return methods;
+}
+
 std::size_t sort_workspace(const Array& topk_ids, std::int64_t experts) {
   return on_behalf_of("sort_by_expert", [&] {
     const Arguments arguments("topk_ids", topk_ids);
@@ -86,6 +99,7 @@ void bind_routing(nb::module_& module) {
       .def("run", &run_routing, "logits"_a, "topk_ids"_a, "topk_weights"_a, "selection_bias"_a.none(),
            "expert_scale"_a.none(), "token_ids"_a.none(), "expert_table"_a.none(),
            "shared_gate_logits"_a.none(), "stream"_a, "threads"_a);
+  module.def("routing_methods", &routing_methods);
   module.def("sort_workspace_bytes", &sort_workspace);
   module.def("sort_by_expert", &run_sort);
 }

@@ -8,6 +8,7 @@ _Array: TypeAlias = Tensor
 version: str
 default_chunk_tokens: int
 whole: int
+max_adapter_rank: int
 
 class ExpertsCall:
     def workspace_bytes(self) -> int: ...
@@ -15,6 +16,32 @@ class ExpertsCall:
     def layer(self) -> str: ...
     def choice(self) -> tuple[str, str, str]: ...
     def tactics(self) -> dict[str, str | None]: ...
+
+class TrainingCall:
+    def __init__(
+        self,
+        call: ExpertsCall,
+        tactic: str,
+        transposed: bool,
+        interleaved: bool,
+        gate_up_a: Tensor | None,
+        gate_up_b: Tensor | None,
+        gate_up_scale: float,
+        down_a: Tensor | None,
+        down_b: Tensor | None,
+        down_scale: float,
+    ) -> None: ...
+    def workspace_bytes(self, backward: bool) -> int: ...
+    def forward(self, saved: Tensor | None, workspace: int, threads: int) -> None: ...
+    def backward(
+        self,
+        y_gradient: Tensor,
+        saved: Tensor,
+        gradients: Sequence[Tensor | None],
+        workspace: int,
+        threads: int,
+        /,
+    ) -> None: ...
 
 class QuantizedArguments: ...
 
@@ -114,6 +141,7 @@ class Routing:
         threads: int,
     ) -> None: ...
 
+def routing_methods() -> dict[str, tuple[str, bool, float, float]]: ...
 def sort_workspace_bytes(topk_ids: _Array, experts: int, /) -> int: ...
 def sort_by_expert(
     topk_ids: _Array,

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit import _core, _experts_operator
+from moekit import _core, _experts_operator, _training
 from moekit._input_transform import InputTransform
 from moekit._quantize import QuantizedGateUp
 from moekit._quantized_weight import QuantizedWeight
 from moekit._tensors import flatten_tokens
+from moekit._training import Lora, is_plain_inference
 
 _NO_TENSORS = (None, None, None)
 _NO_LAYOUT = (0,) * 7
@@ -38,6 +39,8 @@ def fused_experts(
     gate_up_input: InputTransform | None = None,
     down_input: InputTransform | None = None,
     batch_invariant: bool = False,
+    gate_up_lora: Lora | None = None,
+    down_lora: Lora | None = None,
 ) -> Tensor:
     """Returns `addend + Σ_j topk_weights[j] · expert[topk_ids[j]](x)` for each token, shaped like `x`.
 
@@ -63,13 +66,18 @@ def fused_experts(
         gate_up_input: With quantised weights, the first GEMM's input order, pre-scale and static scale.
         down_input: Likewise for the second.
         batch_invariant: Keeps to kernels that give a token the same bits in any batch.
+        gate_up_lora: An adapter on the first projection, of any float type.
+        down_lora: Likewise on the second.
     """
     arguments = _operator_arguments(
         x, w_gate_up, w_down, topk_ids, topk_weights, activation, b_gate_up, b_down, transposed, interleaved,
         first_expert, identity_ids, weight_on_input, addend, tactic, chunk_tokens,
         input_format, gate_up_input, down_input, batch_invariant,
     )  # fmt: skip
-    y: Tensor = _experts_operator.run(*arguments)
+    if gate_up_lora is None and down_lora is None and is_plain_inference(arguments):
+        y: Tensor = _experts_operator.run(*arguments)
+    else:
+        y = _training.run(arguments, gate_up_lora, down_lora)
     return y if x.dim() == 2 else y.view(x.shape)
 
 
@@ -91,9 +99,13 @@ class Explanation:
 
 
 def explain(*args: Any, **kwargs: Any) -> Explanation:
-    """Takes the arguments of `fused_experts`, and says how that call would run, without running it."""
+    """Takes the arguments of `fused_experts`, and says how that call would run, without running it.
+
+    It describes the base layer's forward pass: adapters and gradients are left out.
+    """
+    kwargs = {name: value for name, value in kwargs.items() if name not in ("gate_up_lora", "down_lora")}
     with torch.no_grad():
-        call, _ = _experts_operator.prepare(*_operator_arguments(*args, **kwargs))
+        call, _ = _experts_operator.prepare(*_training.under_autocast(_operator_arguments(*args, **kwargs)))
     return Explanation(call.layer(), *call.choice(), call.workspace_bytes(), call.tactics())
 
 

@@ -12,7 +12,7 @@ from moekit._tensors import current_stream, with_adjacent_columns
 
 # With `w_up`, `w_gate_up` holds the gate alone, and so does `b_gate_up` with `b_up`.
 # With `format`, the three weights are the values of QuantizedWeights, whose other parts follow.
-_SCHEMA = """(
+ARGUMENTS = """
     Tensor x, Tensor w_gate_up, Tensor w_down, Tensor topk_ids, Tensor topk_weights, str activation,
     Tensor? addend=None, Tensor? b_gate_up=None, Tensor? b_down=None, Tensor? w_up=None, Tensor? b_up=None,
     bool transposed=False, bool interleaved=False, bool weight_on_input=False, int first_expert=0,
@@ -23,7 +23,9 @@ _SCHEMA = """(
     Tensor? down_scales=None, Tensor? down_zero_points=None, Tensor? down_global_scales=None,
     Tensor? gate_up_order=None, Tensor? gate_up_pre_scale=None, Tensor? gate_up_input_scale=None,
     Tensor? down_order=None, Tensor? down_pre_scale=None, Tensor? down_input_scale=None
-) -> Tensor"""
+"""
+# The place in `layouts` of the down projection's number of inputs.
+DOWN_INPUTS = 15
 
 
 def prepare(
@@ -85,7 +87,7 @@ def prepare(
     return call, y
 
 
-def _kernel(*arguments: Any) -> Tensor:
+def kernel(*arguments: Any) -> Tensor:
     call, y = prepare(*arguments)
     # The allocator reuses this on the same stream only, and keeps it for a graph that is being captured.
     workspace = y.new_empty((call.workspace_bytes() // y.itemsize + 1,))
@@ -97,4 +99,4 @@ def _fake(x: Tensor, **_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-run = define("fused_experts", _SCHEMA, _kernel, _fake)
+run = define("fused_experts", f"({ARGUMENTS}) -> Tensor", kernel, _fake, gradient=True)

@@ -1,7 +1,7 @@
 """A whole MoE block as a torch module."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,21 @@ from moekit import _core
 from moekit._dense import fp32_linear, invariant_linear, invariant_rms_norm
 from moekit._experts import fused_experts
 from moekit._input_transform import InputTransform
+from moekit._lora.factors import add_lora_options
 from moekit._quantize import QuantizedGateUp, quantize
 from moekit._quantized_experts import QuantizedExperts, check_input_format
 from moekit._quantized_weight import QuantizedWeight
 from moekit._routing import route
 from moekit._storage import on_behalf_of
+from moekit._tensors import real_tokens
+
+
+class RouterOutput(NamedTuple):
+    """What a block's router did: for its losses, or to be replayed."""
+
+    logits: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
 
 
 class Experts(nn.Module):
@@ -44,6 +54,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, **options: Any) -> Tensor:
         options["b_gate_up"], options["b_down"] = self.b_gate_up, self.b_down
+        add_lora_options(self, options)
         if self.quantized is not None:
             return self.quantized.forward(x, topk_ids, topk_weights, self.activation, **options)
         return fused_experts(
@@ -159,12 +170,52 @@ class MoE(nn.Module):
         )
         self.latent_out = nn.Linear(latent, hidden, bias=False, **factory) if latent else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Maps `[..., hidden]`, in the parameters' type, to the same shape."""
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        token_mask: Tensor | None = None,
+        topk_ids: Tensor | None = None,
+        return_routing: Literal[False] = False,
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        token_mask: Tensor | None = None,
+        topk_ids: Tensor | None = None,
+        return_routing: Literal[True],
+    ) -> tuple[Tensor, RouterOutput]: ...
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        token_mask: Tensor | None = None,
+        topk_ids: Tensor | None = None,
+        return_routing: bool = False,
+    ) -> Tensor | tuple[Tensor, RouterOutput]:
+        """Maps `[..., hidden]`, in the parameters' type, to the same shape.
+
+        Args:
+            x: The tokens.
+            token_mask: `[...]`, false or 0 for padding, which reaches no expert and gives rows of zeros.
+            topk_ids: Recorded routing to replay, as for `route`.
+            return_routing: Returns a `RouterOutput` too.
+        """
         if x.dim() == 0 or x.shape[-1] != self.router.in_features:
             raise ValueError(f"MoE: x must be [..., {self.router.in_features}], got {list(x.shape)}")
+        real = None
+        if token_mask is not None:
+            real = real_tokens("MoE", token_mask, x.shape[:-1]).view(*x.shape[:-1], 1)
+            # A NaN in padding would reach the gradients of the linear layers.
+            x = torch.where(real, x, 0)
+        logits = self._logits(self.router, x)
         ids, weights = route(
-            self._logits(self.router, x),
+            logits,
             self.top_k,
             self.routing,
             renormalize=self.renormalize,
@@ -172,6 +223,8 @@ class MoE(nn.Module):
             groups=self.groups,
             kept_groups=self.kept_groups,
             selection_bias=self.selection_bias,
+            topk_ids=topk_ids,
+            token_mask=token_mask,
         )
         options = {
             "identity_ids": self.identity_ids,
@@ -190,7 +243,7 @@ class MoE(nn.Module):
             y = self.latent_out(y if self.latent_norm is None else self.latent_norm(y))
             y = y.to(x.dtype)
         if self.shared is not None:
-            only_expert = ids.new_zeros((*x.shape[:-1], 1))
+            only_expert = ids.new_zeros((*x.shape[:-1], 1)) if real is None else real.long() - 1
             if self.shared_gate is None:
                 gate = weights.new_ones(only_expert.shape)
             elif self.batch_invariant:
@@ -199,7 +252,7 @@ class MoE(nn.Module):
             else:
                 gate = self._logits(self.shared_gate, x).sigmoid()
             y = self.shared(x, only_expert, gate, addend=y, batch_invariant=self.batch_invariant)
-        return y
+        return (y, RouterOutput(logits, ids, weights)) if return_routing else y
 
     def _logits(self, layer: nn.Linear, x: Tensor) -> Tensor:
         return invariant_linear(layer, x, torch.float32) if self.batch_invariant else fp32_linear(layer, x)

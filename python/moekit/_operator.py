@@ -1,4 +1,4 @@
-"""Makes a kernel a torch.library operator, and keeps its missing gradient from passing for zero."""
+"""Makes a kernel a torch.library operator, and keeps a missing gradient from passing for zero."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,13 +12,18 @@ _library = torch.library.Library("moekit", "DEF")
 _PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _SCALARS = frozenset({type(None), bool, int, float, str, tuple, torch.dtype})
 
+_kernels: dict[str, Callable[..., Any]] = {}
+# These record a plain call for autograd, at a fraction of the dispatcher's cost.
+_recorders: dict[str, Callable[..., Any]] = {}
+
 
 def define(
-    name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]
+    name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *, gradient: bool = False
 ) -> Callable[..., Any]:
     """Defines `torch.ops.moekit.<name>`, and returns a function of its positional arguments that runs it.
 
-    `fake` gets the arguments by name. A gradient can reach the last result, and then raises.
+    `fake` gets the arguments by name. With `gradient`, a call of `differentiate` must follow. Without it, a
+    gradient can reach the results, and then raises.
     """
     operator = _register(name, schema, kernel, fake)
 
@@ -31,18 +36,39 @@ def define(
             for size_and_type, needed in zip(ctx.inputs, ctx.needs_input_grad, strict=False)
         )
 
-    torch.library.register_autograd(operator, backward, setup_context=remember_inputs, lib=_library)
+    _kernels[name] = kernel
+    if not gradient:
+        torch.library.register_autograd(operator, backward, setup_context=remember_inputs, lib=_library)
 
     def call(*arguments: Any) -> Any:
         # Forward mode has no formula to raise from: PyTorch would give a tangent of zero.
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
             raise _no_gradient(name)
-        return operator(*arguments) if _needs_dispatcher(arguments) else kernel(*arguments)
+        if not _needs_dispatcher(arguments):
+            return kernel(*arguments)
+        if gradient and not _needs_dispatcher(arguments, for_autograd=False):
+            return _recorders[name](*arguments)
+        return operator(*arguments)
 
     return call
 
 
-def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
+def differentiate(name: str, remember: Callable[..., None], backward: Callable[..., Any]) -> None:
+    """Gives an operator its gradient, in the terms of `torch.library.register_autograd`."""
+    torch.library.register_autograd(f"moekit::{name}", backward, setup_context=remember, lib=_library)
+    kernel = _kernels[name]
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = kernel(*arguments)
+        remember(ctx, arguments, output)
+        return output
+
+    passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"moekit_{name}", (torch.autograd.Function,), passes)
+    _recorders[name] = function.apply
+
+
+def _needs_dispatcher(arguments: Sequence[Any], for_autograd: bool = True) -> bool:
     """False if PyTorch's dispatcher would only call the kernel, at more than the kernel's own host cost."""
     if (
         torch.compiler.is_compiling()
@@ -53,7 +79,7 @@ def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
         or torch._C._autograd._profiler_enabled()
     ):
         return True
-    grad_enabled = torch.is_grad_enabled()
+    grad_enabled = for_autograd and torch.is_grad_enabled()
     for value in arguments:
         kind = type(value)
         if kind in _SCALARS:
@@ -77,12 +103,11 @@ def _register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable
     def checked_fake(*values: Any) -> Any:
         # One weight left on the meta device leads here too, and must not get an unwritten result.
         arguments = dict(zip(names, values, strict=False))
-        device = values[0].device
+        first = next(argument for argument, value in arguments.items() if isinstance(value, Tensor))
+        device = arguments[first].device
         for argument, value in arguments.items():
             if isinstance(value, Tensor) and value.device != device:
-                raise ValueError(
-                    f"{name}: {argument} must be on {device} as {names[0]} is, got {value.device}"
-                )
+                raise ValueError(f"{name}: {argument} must be on {device} as {first} is, got {value.device}")
         return fake(**arguments)
 
     torch.library.register_fake(operator, checked_fake, lib=_library)
@@ -94,9 +119,7 @@ def _has_tangent(value: Any) -> bool:
 
 
 def _no_gradient(function: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"{function}: moekit does not compute gradients yet; train this layer with another implementation"
-    )
+    return NotImplementedError(f"{function}: moekit computes only first derivatives, in reverse mode")
 
 
 def _raise_no_gradient(_upstream: Tensor, _size: list[int], _dtype: torch.dtype, function: str) -> Tensor:

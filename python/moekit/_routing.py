@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit import _core
-from moekit._operator import define
-from moekit._tensors import current_stream, flatten_tokens, with_adjacent_columns
+from moekit import _core, _router_gradient
+from moekit._operator import define, differentiate
+from moekit._tensors import current_stream, flatten_tokens, real_tokens, with_adjacent_columns
 
 
 def route(
@@ -26,6 +26,8 @@ def route(
     expert_table: Tensor | None = None,
     fused_shared: int = 0,
     shared_gate_logits: Tensor | None = None,
+    topk_ids: Tensor | None = None,
+    token_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns int64 ids and fp32 weights, each `[..., top_k + fused_shared]`, best expert first.
 
@@ -46,6 +48,8 @@ def route(
         expert_table: `[vocabulary, top_k]`, the experts of each token id, in place of a choice by score.
         fused_shared: Shared experts stored after the routed ones. Every token takes them, with weight 1.
         shared_gate_logits: `[...]`; the fused shared experts then weigh `sigmoid(logit)`.
+        topk_ids: The ids of an earlier call, to replay in place of a choice. The weights follow `logits`.
+        token_mask: `[...]`, false or 0 for padding, whose slots all get id -1 and weight 0.
     """
     if logits.dim() == 0:
         raise ValueError("route: logits must be [..., experts], got a scalar")
@@ -58,11 +62,28 @@ def route(
             shared_gate_logits = flatten_tokens(
                 "route", "shared_gate_logits", shared_gate_logits, tokens, rows=False
             )
+    if topk_ids is not None:
+        if method == "sparsemixer":
+            raise ValueError(
+                "route: cannot replay topk_ids with sparsemixer, whose weights need its own choice"
+            )
+        if topk_ids.shape != (*tokens, top_k + fused_shared) or topk_ids.is_floating_point():
+            raise ValueError(
+                f"route: topk_ids must be integers {[*tokens, top_k + fused_shared]}, "
+                f"got {topk_ids.dtype} {list(topk_ids.shape)}"
+            )
+        # The record is a table with a row for each token, and what would steer a choice has no part.
+        expert_table = flatten_tokens("route", "topk_ids", topk_ids, tokens)[:, :top_k].long()
+        token_ids = torch.arange(logits.shape[0], device=logits.device)
+        selection_bias, groups, kept_groups = None, 1, None
     arguments = (
         logits, top_k, method, renormalize, scale, groups, kept_groups, jitter, fused_shared, selection_bias,
         expert_scale, token_ids, expert_table, shared_gate_logits,
     )  # fmt: skip
     ids, weights = _operator(*arguments)
+    if token_mask is not None:
+        real = real_tokens("route", token_mask, tokens)[:, None]
+        ids, weights = torch.where(real, ids, -1), torch.where(real, weights, 0)
     if len(tokens) != 1:
         return ids.view(*tokens, ids.shape[1]), weights.view(*tokens, ids.shape[1])
     return ids, weights
@@ -114,4 +135,5 @@ def _kernel(
     return ids, weights
 
 
-_operator = define("route", _SCHEMA, _kernel, _outputs)
+_operator = define("route", _SCHEMA, _kernel, _outputs, gradient=True)
+differentiate("route", _router_gradient.remember, _router_gradient.backward)

@@ -35,3 +35,8 @@ def flatten_tokens(
         wanted = ", ".join([*map(str, tokens), *["width"] * rows])
         raise ValueError(f"{function}: {name} must be [{wanted}], got {list(tensor.shape)}")
     return tensor.reshape(math.prod(tokens), *tensor.shape[len(tokens) :])
+
+
+def real_tokens(function: str, token_mask: Tensor, tokens: torch.Size) -> Tensor:
+    """A mask of any type, in which 0 is padding, as flat booleans."""
+    return flatten_tokens(function, "token_mask", token_mask, tokens, rows=False).bool()

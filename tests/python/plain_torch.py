@@ -52,7 +52,7 @@ def random_layer(
 
 
 def exact(tensor):
-    return tensor.detach().to("cpu", torch.float64)
+    return tensor.to("cpu", torch.float64)
 
 
 def plain_experts(
@@ -89,8 +89,8 @@ def plain_experts(
 
 
 def row_errors(y, expected):
-    expected = exact(expected)
-    return (exact(y) - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    expected = exact(expected.detach())
+    return (exact(y.detach()) - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
 
 
 def assert_rows_close(y, expected):

@@ -7,25 +7,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import moekit
 from plain_torch import assert_rows_close, plain_experts, random_layer
 
-NO_GRADIENT = "moekit does not compute gradients yet"
-
-
-@pytest.mark.parametrize("name", ["x", "w_gate_up", "w_down", "topk_weights", "addend", "b_down"])
-def test_forward_works_and_backward_raises(name):
-    arguments = random_layer()._asdict() | {"addend": torch.randn(9, 64), "b_down": torch.randn(6, 64)}
-    arguments[name].requires_grad_()
-    y = moekit.fused_experts(**arguments)
-    assert_rows_close(y, plain_experts(**arguments))
-    with pytest.raises(NotImplementedError, match=f"fused_experts: {NO_GRADIENT}"):
-        y.sum().backward()
-
-
-def test_backward_through_route_raises():
-    ids, weights = moekit.route(torch.randn(4, 8, requires_grad=True), 2)
-    assert not ids.requires_grad
-    with pytest.raises(NotImplementedError, match=f"route: {NO_GRADIENT}"):
-        weights.sum().backward()
-
 
 def test_layers_after_frozen_experts_still_train():
     head = torch.nn.Linear(64, 1)
@@ -37,7 +18,7 @@ def test_layers_after_frozen_experts_still_train():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_forward_mode_raises():
     x, *others = random_layer()
-    with pytest.raises(NotImplementedError, match=NO_GRADIENT):
+    with pytest.raises(NotImplementedError, match="in reverse mode"):
         torch.func.jvp(lambda value: moekit.fused_experts(value, *others), (x,), (x,))
 
 
@@ -75,12 +56,3 @@ def test_a_whole_block_compiles_once_for_any_length(device):
         for tokens in (5, 11):
             x = torch.randn(3, tokens, 64).to(device)
             assert_rows_close(compiled(x), moe(x))
-
-
-def test_compiled_forward_works_and_backward_raises():
-    layer = random_layer()
-    layer.w_down.requires_grad_()
-    y = torch.compile(moekit.fused_experts, fullgraph=True)(*layer)
-    assert_rows_close(y, plain_experts(*layer))
-    with pytest.raises(NotImplementedError, match=NO_GRADIENT):
-        y.sum().backward()

@@ -164,14 +164,6 @@ def test_a_transform_cannot_index_outside_its_row():
         moekit.InputTransform(scale=float("nan"))
 
 
-def test_backward_raises():
-    (x, *others), twin = quantized_layer("nvfp4")
-    y = moekit.fused_experts(x.requires_grad_(), *others)
-    assert_rows_close(y, plain_experts(*twin))
-    with pytest.raises(NotImplementedError, match="does not compute gradients yet"):
-        y.sum().backward()
-
-
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_a_call_compiles_whole(format):
     layer, twin = quantized_layer(format)

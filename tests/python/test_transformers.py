@@ -8,7 +8,7 @@ import transformers
 
 import moekit
 from plain_torch import row_errors
-from tiny_models import FAMILIES, FP32_LOGIT_ERROR, count_layers, logits_of, moe_block, tiny_model, token_ids
+from tiny_models import FAMILIES, FP32_LOGIT_ERROR, count_layers, logits_of, moe_block, tiny_model
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -167,14 +167,6 @@ def test_a_copy_of_a_patched_model_uses_its_own_weights():
     twin = copy.deepcopy(model)
     moe_block(model, "llama4").experts.down_proj.data.zero_()
     assert torch.equal(logits_of(twin), expected)
-
-
-def test_training_raises_at_backward():
-    model = tiny_model("qwen3_moe")
-    moekit.patch(model)
-    loss = model(input_ids=token_ids(8), labels=token_ids(8)).loss
-    with pytest.raises(NotImplementedError, match="does not compute gradients"):
-        loss.backward()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from moekit._experts import fused_experts
+from moekit._lora.factors import add_lora_options
 from moekit._quantized_experts import QuantizedExperts
 from moekit._transformers.activation import activation_of
 
@@ -60,6 +61,7 @@ def run_experts(
 ) -> Tensor:
     activation = activation_of(module)
     options["batch_invariant"] = is_batch_invariant(module)
+    add_lora_options(module, options)
     has_bias = getattr(module, "has_bias", False)
     if has_bias:
         options["b_gate_up"], options["b_down"] = (

@@ -1,0 +1,1 @@
+"""Adapters as parts of a model."""
