@@ -29,11 +29,12 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def is_plain_inference(arguments: tuple[Any, ...]) -> bool:
-    if torch.is_grad_enabled():
-        for value in arguments[: _B_UP + 1]:
-            if value is not None and getattr(value, "requires_grad", False):
-                return False
-    return not torch._C._is_any_autocast_enabled()
+    """Quick enough for every call. False may be wrong, since `run` serves plain inference too."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))
+    )
 
 
 def run(arguments: tuple[Any, ...], gate_up_lora: Lora | None, down_lora: Lora | None) -> Tensor:

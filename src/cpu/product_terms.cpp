@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "cpu/gather.h"
 #include "layer/codecs.h"
@@ -24,50 +25,55 @@ struct Piece {
   int inputs;
 };
 
-using CodeValues = std::array<float, 256>;
+// What each byte of codes stands for, before the zero point and the scales: one weight, or two.
+using CodeValues = std::array<std::array<float, 2>, 256>;
 
-template <typename Decode>
-CodeValues values_of(Decode decode) {
-  CodeValues values;
-  for (std::size_t code = 0; code < values.size(); ++code) values[code] = decode(code);
-  return values;
-}
-
-// Before the zero point and the scales.
 const CodeValues& code_values(Format format) {
-  static const CodeValues e4m3 = values_of(E4M3::decode);
-  static const CodeValues e2m1 = values_of(E2M1::decode);
-  static const CodeValues integers = values_of(Int8::decode);
-  if (format == Format::int8 || format == Format::int4) return integers;
-  return is_four_bit(format) ? e2m1 : e4m3;
+  const auto table = [](const auto& decode, int mask) {
+    CodeValues values;
+    for (int byte = 0; byte < std::ssize(values); ++byte)
+      values[byte] = {decode(byte & mask), decode(byte >> 4)};
+    return values;
+  };
+  static const CodeValues e4m3 = table(E4M3::decode, 0xFF);
+  static const CodeValues int8 = table(Int8::decode, 0xFF);
+  static const CodeValues e2m1 = table(E2M1::decode, 0xF);
+  static const CodeValues int4 = table(Int8::decode, 0xF);
+  if (is_four_bit(format)) return format == Format::int4 ? int4 : e2m1;
+  return format == Format::int8 ? int8 : e4m3;
 }
 
-// Decodes `count` weights of a row, from `place` on.
+// Decodes `count` weights of a row, from `place`, whose column is even. An odd count may write one more.
 void decode_run(Format format, const Projection& projection, quantizer::Place place, int count, float* to) {
+  const CodeValues& values = code_values(format);
+  const std::int64_t step = projection.weight.strides[2];
+  const auto* codes = static_cast<const std::uint8_t*>(address(projection.weight, place.expert, place.row));
+  if (is_four_bit(format)) {
+    codes += place.column / 2 * step;
+    for (int index = 0; index < count; index += 2, codes += step)
+      std::memcpy(to + index, values[*codes].data(), 2 * sizeof(float));
+  } else {
+    for (int index = 0; index < count; ++index) to[index] = values[codes[(place.column + index) * step]][0];
+  }
+
   const auto element = [](const TensorView& tensor, const quantizer::Place& at) {
     return quantizer::load(tensor.data, tensor.dtype, quantizer::offset_of(tensor, at));
   };
-  const CodeValues& values = code_values(format);
   const ScaleGrid& grid = projection.grid;
   const TensorView& zero_points = projection.zero_points;
-  const auto* codes = static_cast<const std::uint8_t*>(address(projection.weight, place.expert, place.row));
-  const std::int64_t step = projection.weight.strides[2];
   const float global =
       projection.global_scales.given() ? element(projection.global_scales, {place.expert, 0, 0}) : 1;
-  quantizer::Place block{place.expert, (place.row + grid.row_offset) / grid.rows,
-                         (place.column + grid.column_offset) / grid.columns};
-  for (int column = place.column, last = column + count; column < last; ++block.column) {
-    const int end = std::min(last, (block.column + 1) * grid.columns - grid.column_offset);
+  const int start = place.column + grid.column_offset;
+  quantizer::Place block{place.expert, (place.row + grid.row_offset) / grid.rows, start / grid.columns};
+  for (int first = 0; first < count; ++block.column) {
+    const int end = std::min(count, (block.column + 1) * grid.columns - start);
     const float scale = element(projection.scales, block) * global;
     float zero = format == Format::int4 ? Int4::kMiddle : 0;
     if (zero_points.given())
       zero = static_cast<const std::uint8_t*>(zero_points.data)[quantizer::offset_of(zero_points, block)];
-    if (is_four_bit(format)) {
-      for (; column < end; ++column)
-        *to++ = (values[codes[(column >> 1) * step] >> (column & 1) * 4 & 0xF] - zero) * scale;
-    } else {
-      for (; column < end; ++column) *to++ = values[codes[column * step]] * scale;
-    }
+#pragma omp simd
+    for (int index = first; index < end; ++index) to[index] = (to[index] - zero) * scale;
+    first = end;
   }
 }
 

@@ -24,7 +24,8 @@ struct Factor {
 // Zeroes what `add_product` adds to.
 void clear(Sums& sums, int tokens, const Task& task);
 
-// sums += tokens·factor[expert]ᵀ, for the task's outputs. No sum's order depends on the task.
+// sums += tokens·factor[expert]ᵀ, for the task's outputs, which start at an even one. No sum's order depends
+// on the task.
 void add_product(const Factor& factor, std::int64_t expert, const Task& task, const TokenRows& tokens,
                  Sums& sums);
 

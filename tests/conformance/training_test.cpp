@@ -247,7 +247,8 @@ TEST_P(Training, QuantisedLayoutsAndGrids) {
       check({call});
     }
   }
-  check({ragged.in({Format::int4, InputFormat::plain}, DType::fp32)});
+  const LayerCase odd{.layer = {.experts = 2, .top_k = 2, .hidden = 289, .inter = 33}, .tokens = 9};
+  check({odd.in({Format::int4, InputFormat::plain}, DType::fp32)});
 }
 
 // For compute-sanitizer and AddressSanitizer.

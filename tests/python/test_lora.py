@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import moekit
 from plain_torch import assert_rows_close, row_errors
-from plain_training import merged
-from tiny_models import FP32_LOGIT_ERROR, count_layers, logits_of, moe_block, tiny_model
+from plain_training import assert_gradients_close, merged, trained_gradients
+from tiny_models import FP32_LOGIT_ERROR, count_layers, logits_of, moe_block, tiny_model, token_ids
 
 peft = pytest.importorskip("peft", minversion="0.19.1")
 pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -113,6 +113,17 @@ def test_older_releases_of_peft_turn_the_matrices(tmp_path):
     ours = tiny_model("qwen3_moe")
     moekit.load_lora(ours, tmp_path)
     assert_same_logits(ours, theirs)
+
+
+def test_pefts_own_wrappers_train_on_moekit(device, tmp_path, layers_run):
+    theirs = saved_by_peft(tmp_path).to(device)
+    ours = copy.deepcopy(theirs)
+    ours.set_experts_implementation("moekit")
+    ids = token_ids(24).to(device)
+    for model in (theirs, ours):
+        model(input_ids=ids, labels=ids).loss.backward()
+    assert layers_run
+    assert_gradients_close(trained_gradients(ours), trained_gradients(theirs), 10 * FP32_LOGIT_ERROR)
 
 
 def edit_config(folder, **settings):

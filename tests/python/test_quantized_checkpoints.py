@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import moekit
 from plain_torch import ERROR_LIMITS, row_errors
+from plain_training import assert_gradients_close, trained_gradients
 from quantized_torch import decode, dequantized, quantized_experts
-from tiny_models import FP32_LOGIT_ERROR, count_layers, logits_of, moe_block, tiny_model
+from tiny_models import FP32_LOGIT_ERROR, count_layers, logits_of, moe_block, tiny_model, token_ids
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -185,6 +186,21 @@ def test_gpt_oss_stays_in_mxfp4(placement, device, tmp_path, layers_run):
         "gate_up_proj_bias",
         "down_proj_bias",
     ]
+
+
+@pytest.mark.parametrize("write", [write_gpt_oss, SCHEMES["blocks"].write], ids=["mxfp4", "fp8"])
+def test_adapters_train_over_a_checkpoint_as_over_its_plain_twin(write, device, tmp_path):
+    plain = write(tmp_path).to(device)
+    model = load(tmp_path, experts_implementation="moekit").to(device)
+    moekit.patch(model, input_format="plain")
+    ids = token_ids(24).to(device)
+    for each in (model, plain):
+        torch.manual_seed(1)
+        moekit.add_lora(each, 4, target_modules=["q_proj"])
+        each(input_ids=ids, labels=ids).loss.backward()
+    assert any(gradient.any() for gradient in trained_gradients(model).values())
+    assert_gradients_close(trained_gradients(model), trained_gradients(plain), 10 * FP32_LOGIT_ERROR)
+    transformers.trainer_utils.validate_quantization_for_training(model)
 
 
 def test_gpt_oss_generates_in_bf16(device, tmp_path, layers_run):

@@ -39,6 +39,9 @@ def quantizer_for(config: Any, stored: Any, given: Any) -> HfQuantizer | None:
 
 
 class _Fp8Quantizer(FineGrainedFP8HfQuantizer):
+    # Gradients pass through the frozen experts. Without the second flag, Trainer insists on PEFT's adapters.
+    is_trainable = is_qat_trainable = True
+
     def validate_environment(self, *_args: Any, device_map: Any = None, **_kwargs: Any) -> None:
         _refuse_offloading(device_map)
 
@@ -70,7 +73,7 @@ class _Fp8Quantizer(FineGrainedFP8HfQuantizer):
 
 
 class _Mxfp4Quantizer(HfQuantizer):
-    is_trainable = False
+    is_trainable = is_qat_trainable = True
     is_compileable = True
 
     def is_serializable(self) -> bool:
