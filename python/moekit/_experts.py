@@ -8,10 +8,11 @@ from torch import Tensor
 
 from moekit import _core, _experts_operator, _training
 from moekit._input_transform import InputTransform
+from moekit._operator import is_plain_call
 from moekit._quantize import QuantizedGateUp
 from moekit._quantized_weight import QuantizedWeight
 from moekit._tensors import flatten_tokens
-from moekit._training import Lora, is_plain_inference
+from moekit._training import Lora
 
 _NO_TENSORS = (None, None, None)
 _NO_LAYOUT = (0,) * 7
@@ -74,8 +75,8 @@ def fused_experts(
         first_expert, identity_ids, weight_on_input, addend, tactic, chunk_tokens,
         input_format, gate_up_input, down_input, batch_invariant,
     )  # fmt: skip
-    if gate_up_lora is None and down_lora is None and is_plain_inference(arguments):
-        y: Tensor = _experts_operator.run(*arguments)
+    if gate_up_lora is None and down_lora is None and is_plain_call(arguments):
+        y = _experts_operator.kernel(*arguments)
     else:
         y = _training.run(arguments, gate_up_lora, down_lora)
     return y if x.dim() == 2 else y.view(x.shape)

@@ -68,6 +68,13 @@ def differentiate(name: str, remember: Callable[..., None], backward: Callable[.
     _recorders[name] = function.apply
 
 
+def is_plain_call(arguments: Sequence[Any]) -> bool:
+    """Neither autograd, autocast nor any tracer has a part in it, so the kernel can be called as it is."""
+    return not (
+        _needs_dispatcher(arguments) or forward_ad._current_level >= 0 or torch._C._is_any_autocast_enabled()
+    )
+
+
 def _needs_dispatcher(arguments: Sequence[Any], for_autograd: bool = True) -> bool:
     """False if PyTorch's dispatcher would only call the kernel, at more than the kernel's own host cost."""
     if (

@@ -1,4 +1,4 @@
-"""Takes a call of `fused_experts` that has gradients, adapters or autocast to the right operator."""
+"""Takes a call of `fused_experts` to the right operator, if it is more than plain inference."""
 
 from typing import Any, NamedTuple
 
@@ -26,15 +26,6 @@ _CHUNK_TOKENS = 18
 _BY_TOKEN = (_X, _TOPK_IDS, _TOPK_WEIGHTS, _ADDEND)
 _OF_THE_LAYERS_TYPE = (_X, _W_GATE_UP, _W_DOWN, _ADDEND, _B_GATE_UP, _B_DOWN, _W_UP, _B_UP)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def is_plain_inference(arguments: tuple[Any, ...]) -> bool:
-    """Quick enough for every call. False may be wrong, since `run` serves plain inference too."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_any_autocast_enabled()
-        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))
-    )
 
 
 def run(arguments: tuple[Any, ...], gate_up_lora: Lora | None, down_lora: Lora | None) -> Tensor:

@@ -50,10 +50,13 @@ void decode_run(Format format, const Projection& projection, quantizer::Place pl
   const auto* codes = static_cast<const std::uint8_t*>(address(projection.weight, place.expert, place.row));
   if (is_four_bit(format)) {
     codes += place.column / 2 * step;
+#pragma GCC unroll 4
     for (int index = 0; index < count; index += 2, codes += step)
       std::memcpy(to + index, values[*codes].data(), 2 * sizeof(float));
   } else {
-    for (int index = 0; index < count; ++index) to[index] = values[codes[(place.column + index) * step]][0];
+    codes += place.column * step;
+#pragma GCC unroll 8
+    for (int index = 0; index < count; ++index, codes += step) to[index] = values[*codes][0];
   }
 
   const auto element = [](const TensorView& tensor, const quantizer::Place& at) {
