@@ -101,3 +101,31 @@ def test_a_time_that_cannot_be_is_refused(tmp_path):
     process = grid("--load", tmp_path)
     assert process.returncode == 2
     assert "has a time of -" in process.stderr
+
+
+def test_a_page_gets_every_cell_and_a_baseline_takes_the_place_of_the_peers(tmp_path):
+    before, after, page = tmp_path / "before", tmp_path / "after", tmp_path / "page.md"
+    for folder, speed in ((before, 2), (after, 1.6)):
+        folder.mkdir()
+        save_results(folder, lambda _, speed=speed: {"auto": speed})
+    assert grid("--load", before, "--docs", page).returncode == 0
+    text = page.read_text()
+    assert text.count("×) |") == 36
+    assert "| qwen3_30b | 18.5 (2.00×) |" in text
+    assert "0.80× the baseline in geometric mean over 36" in grid("--load", after, "--against", before).stdout
+
+    page.write_text(broken := text.replace("<!-- end", "<!--"))
+    refused = grid("--load", after, "--docs", page)
+    assert (refused.returncode, page.read_text()) == (2, broken)
+    assert "<!-- end grid-bf16 --> once" in refused.stderr
+
+
+def test_a_peer_that_ran_replaces_its_recorded_time_alone(tmp_path):
+    save_results(tmp_path, lambda _: {"auto": 1})
+    path = tmp_path / "qwen3_30b-1.json"
+    report = json.loads(path.read_text())
+    report["peers"] = [report["results"][0] | {"engine": "vllm", "time_us": 74.0}]
+    path.write_text(json.dumps(report))
+    printed = grid("--load", path, "--shapes", "qwen3_30b", "--tokens", "1", "--markdown").stdout
+    assert "| Shape | Tokens | moekit | vllm | trtllm | transformers | Speed |" in printed
+    assert "| qwen3_30b | 1 | 37.0 | 74.0 | (51.3) | (107) | 1.39× |" in printed

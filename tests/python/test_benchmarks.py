@@ -1,0 +1,148 @@
+"""The scripts of benchmarks/ that run in PyTorch, on the CPU and at tiny sizes."""
+
+import importlib
+import json
+import sys
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from bench_support import ROOT
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+TINY = ["--device", "cpu", "--shapes", "4x2x128x128", "--tokens", "1,70", "--time-ms", "1"]
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs a script in this process, and returns its exit code and what it printed."""
+
+    def run_script(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        code = importlib.import_module(name).main()
+        return code, capsys.readouterr()
+
+    return run_script
+
+
+def saved_peers(folder, format):
+    return json.loads((folder / f"4x2x128x128.{format}.json").read_text())["peers"]
+
+
+def test_one_command_times_checks_and_writes_the_page(run, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "Before\n<!-- begin peers-bf16-zipf-presets -->\nstale\n<!-- end peers-bf16-zipf-presets -->\nAfter\n"
+    )
+    options = [*TINY, "--format", "bf16,fp8,mxfp4", "--docs", page]
+    code, printed = run("grid", *options, "--peers", "--zipf", "1", "--save", tmp_path)
+    assert code == 0, printed
+    for format in ("bf16", "fp8", "mxfp4"):
+        timed = [row for row in saved_peers(tmp_path, format) if row["status"] == "ok"]
+        assert [row["engine"] for row in timed] == ["torch", "transformers"] * 2
+        assert all(0 < row["error"] < 0.1 for row in timed)
+    assert "vllm skipped: it needs a GPU" in printed.out
+
+    text = page.read_text()
+    assert "stale" not in text
+    assert (
+        text.index("Before")
+        < text.index("| 4x2x128x128 | 70 |")
+        < text.index("After")
+        < text.index("peers-fp8")
+    )
+    plot = ElementTree.parse(tmp_path / "plots/peers-bf16-zipf-presets.svg")
+    assert "4x2x128x128" in "".join(plot.getroot().itertext())
+    assert run("grid", *options, "--load", tmp_path)[1].out == printed.out
+    assert page.read_text() == text
+
+
+def test_a_peer_that_disagrees_fails_and_gets_no_time(run, tmp_path, monkeypatch):
+    adapter = importlib.import_module("comparison.engines.torch")
+    right = adapter.settings
+
+    def wrong(layer, tokens):
+        (call,) = right(layer, tokens).values()
+        return {"swapped weights": lambda batch: call(batch._replace(weights=batch.weights.flip(1)))}
+
+    monkeypatch.setattr(adapter, "settings", wrong)
+    code, printed = run("grid", *TINY, "--peers", "torch", "--save", tmp_path)
+    assert code == 1
+    assert "torch failed: a row of its output is" in printed.out
+    assert not any("time_us" in row for row in saved_peers(tmp_path, "bf16"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--peers", "fastest"], "there is no peer 'fastest'"),
+        (["--peers", "--device", "tpu"], "PyTorch has no device tpu"),
+        (["--shapes", "../pyproject"], "a shape is EXPERTSxTOP_KxHIDDENxINTER or one of"),
+        (["--shapes", "2x4x8x8"], "has a top-k above its experts"),
+        (["--tokens", "0"], "--tokens takes counts from 1"),
+    ],
+)
+def test_bad_options_name_their_cause(run, options, cause):
+    code, printed = run("grid", *TINY, *options)
+    assert code == 2
+    assert cause in printed.err
+
+
+def test_zipf_routing_is_skewed_and_keeps_a_tokens_experts_distinct():
+    layer = importlib.import_module("comparison.workload").Layer((64, 4, 8, 8), "bf16", torch.device("cpu"))
+    uniform, skewed = (layer.batches(4096, zipf)[0].ids for zipf in (None, 1))
+    assert uniform.flatten().bincount().max() < 1.3 * 256 < 2000 < skewed.flatten().bincount().max()
+    assert (skewed.sort().values.diff() > 0).all()
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8"])
+def test_the_steps_round_deepgemm(format, run, monkeypatch):
+    """A stand-in multiplies as its contiguous layout says: each 16 rows have the expert of their first."""
+
+    def multiply(rows, weights, output, experts):
+        output.copy_((weights[experts[::16].repeat_interleave(16)].float() @ rows.float()[..., None])[..., 0])
+
+    def scaled(rows, weights, *others):
+        blocks = weights[1].repeat_interleave(128, 1).repeat_interleave(128, 2)
+        multiply(rows[0].float() * rows[1].repeat_interleave(128, 1), weights[0].float() * blocks, *others)
+
+    stand_in = SimpleNamespace(
+        m_grouped_bf16_gemm_nt_contiguous=multiply,
+        m_grouped_fp8_gemm_nt_contiguous=scaled,
+        get_mk_alignment_for_contiguous_layout=lambda: 16,
+    )
+    monkeypatch.setitem(sys.modules, "deep_gemm", stand_in)
+    monkeypatch.delitem(sys.modules, "comparison.engines.deepgemm", raising=False)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    engines = importlib.import_module("comparison.engines")
+    monkeypatch.setattr(
+        engines, "ENGINES", [engines.Engine("deepgemm", "deep_gemm", (format,), needs_gpu=False)]
+    )
+    code, printed = run("grid", *TINY, "--peers", "--format", format)
+    assert code == 0, printed.out
+    assert "deepgemm ran beside moekit" in printed.out
+
+
+def test_a_whole_model(run, monkeypatch):
+    sizes = {
+        "vocab_size": 256,
+        "hidden_size": 64,
+        "num_experts": 8,
+        "moe_intermediate_size": 32,
+        "head_dim": 8,
+    }
+    script = importlib.import_module("whole_model")
+    monkeypatch.setattr(script, "CONFIG", script.CONFIG | sizes)
+    code, printed = run("whole_model", "--layers", 2, "--prefill", 70, "--decode", 2, "--steps", 1)
+    assert code == 0
+    rows = {line.split(" | ")[0]: line.split(" | ")[1:4] for line in printed.out.splitlines()}
+    assert [rate == "-" for rate in rows["| Prefill of 70"]] == [False, False, True]
+    assert all(float(rate.replace(",", "")) > 0 for rate in rows["| Decode of 2, eager"])
