@@ -111,6 +111,8 @@ def test_leading_dimensions_chunks_and_an_expanded_upstream(device):
     shaped = {name: arguments[name].view(3, 4, -1) for name in ("x", "topk_ids", "topk_weights", "addend")}
     y = moekit.fused_experts(**arguments | shaped, chunk_tokens=5)
     check(y.sum(), plain_experts(**arguments).sum(), wanted)
+    # Here every token's gradient is one and the same row in memory.
+    check(moekit.fused_experts(**arguments).sum(0), plain_experts(**arguments).sum(0), wanted)
 
 
 @pytest.mark.parametrize("tokens", [3, 300])
