@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from moekit._atomic_file import replace_file
 
 __all__ = ["Trace", "record"]
 
@@ -61,13 +62,7 @@ class Trace:
                     "record a model whose experts are not sharded"
                 )
         names = {f"ids.{index}": layer.name for index, layer in enumerate(layers)}
-        target = Path(path).resolve()
-        temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-        try:
-            temporary.write_bytes(save(tensors, metadata=names))
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        replace_file(path, save(tensors, metadata=names))
 
 
 @contextmanager
