@@ -7,6 +7,7 @@ from moekit._input_transform import InputTransform
 from moekit._lora.add import add_lora
 from moekit._lora.files import load_lora, save_lora
 from moekit._moe import MoE, RouterOutput
+from moekit._packed_row import PackedRow
 from moekit._quantize import quantize
 from moekit._quantized_weight import QuantizedWeight
 from moekit._router_losses import load_balancing_loss, router_z_loss
@@ -22,6 +23,7 @@ __all__ = [
     "InputTransform",
     "Lora",
     "MoE",
+    "PackedRow",
     "QuantizedWeight",
     "RouterOutput",
     "SortedSlots",

@@ -9,6 +9,9 @@ from moekit._lora.factors import add_lora_options
 from moekit._quantized_experts import QuantizedExperts
 from moekit._transformers.activation import activation_of
 
+# The keyword argument, and the attribute, that hold the PackedRow which is going through a model.
+PACKED_ROW = "moekit_packed_row"
+
 
 def first_name(module: Any) -> str:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
@@ -62,6 +65,8 @@ def run_experts(
     activation = activation_of(module)
     options["batch_invariant"] = is_batch_invariant(module)
     add_lora_options(module, options)
+    if (row := module.__dict__.get(PACKED_ROW)) is not None:
+        ids = ids.masked_fill(~row.mask.to(ids.device).view(-1, 1), -1)
     has_bias = getattr(module, "has_bias", False)
     if has_bias:
         options["b_gate_up"], options["b_down"] = (
