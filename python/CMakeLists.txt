@@ -30,6 +30,7 @@ endif()
 if(SKBUILD)
   install(TARGETS moekit_python LIBRARY DESTINATION moekit COMPONENT python)
   install(TARGETS moekit_program RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  install(DIRECTORY ${PROJECT_SOURCE_DIR}/recipes DESTINATION moekit/train_bench COMPONENT python)
   return()
 endif()
 
@@ -38,6 +39,12 @@ file(GLOB_RECURSE package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURC
 foreach(file IN LISTS package_files)
   add_custom_command(OUTPUT ${package_dir}/${file} DEPENDS moekit/${file} VERBATIM
     COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_CURRENT_SOURCE_DIR}/moekit/${file} ${package_dir}/${file})
+endforeach()
+file(GLOB_RECURSE recipe_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/recipes/*)
+foreach(file IN LISTS recipe_files)
+  add_custom_command(OUTPUT ${package_dir}/train_bench/${file} DEPENDS ${PROJECT_SOURCE_DIR}/${file} VERBATIM
+    COMMAND ${CMAKE_COMMAND} -E copy ${PROJECT_SOURCE_DIR}/${file} ${package_dir}/train_bench/${file})
+  list(APPEND package_files train_bench/${file})
 endforeach()
 list(TRANSFORM package_files PREPEND ${package_dir}/)
 add_custom_target(moekit_python_files DEPENDS ${package_files})

@@ -47,7 +47,8 @@ std::string key_of(const Run& run, const Row& row) {
       fmt::format("{}\n{}\n{}\n{}\n{}\n{}\n{}\n{}\n{} {} {} {}", row.tokens, row.tactic, layer.format,
                   layer.input_format, layer.io_type, layer.activation, layer.group_size, layer.zero_points,
                   layer.experts, layer.inter, layer.tp, layer.ep);
-  for (const char* name : {"top_k", "hidden", "layout", "bias"}) key += '\n' + printable(run.shape[name]);
+  for (const char* name : {"top_k", "hidden", "layout", "bias", "workload"})
+    key += '\n' + printable(run.shape[name]);
   return key;
 }
 
@@ -122,6 +123,9 @@ std::vector<std::string> warnings_for(const Run& before, const Run& after, const
   warn_of_differences("methods", before.method, after.method,
                       {"launch", "routing", "hot", "zipf", "trace", "trace_layer", "busiest_shard", "seed",
                        "time_ms", "batch_invariant"},
+                      warnings);
+  warn_of_differences("training settings", before.method, after.method,
+                      {"devices", "local_batch", "attention", "checkpointing", "fp32_loss", "optimizer"},
                       warnings);
   if (!before.complete) warnings.emplace_back("the old run was cut short");
   const auto warn_of = [&](std::string_view text, const auto& applies) {

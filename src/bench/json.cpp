@@ -60,6 +60,28 @@ LayerLabel parse_layer(const JsonField& json) {
           .ep = json["ep"].integer(1, kMaxInt)};
 }
 
+// What the rows of every benchmark have.
+Row parse_outcome(const JsonField& json) {
+  Row row;
+  row.tokens = json["tokens"].integer(1, kMaxInt);
+  row.tactic = printable(json["tactic"].text());
+  row.status = static_cast<Status>(json["status"].choice({"ok", "skipped", "failed"}));
+  row.reason = text_of(json["reason"]);
+  row.kernel = text_of(json["kernel"]);
+  if (row.status == Status::ok) {
+    row.timing = {.median_us = amount_of(json["time_us"], false),
+                  .spread = amount_if_given(json["spread"]),
+                  .replays = json["replays"].integer(1, kMaxInt)};
+  }
+  return row;
+}
+
+Row parse_training_row(const JsonField& json) {
+  Row row = parse_outcome(json);
+  row.layer.format = printable(json["format"].text());
+  return row;
+}
+
 }  // namespace
 
 Json::Value to_json(const Ceilings& ceilings) {
@@ -122,20 +144,10 @@ Json::Value to_json(const Row& row) {
 }
 
 Row parse_row(const JsonField& json) {
-  Row row;
-  row.tokens = json["tokens"].integer(1, kMaxInt);
-  row.tactic = printable(json["tactic"].text());
-  row.status = static_cast<Status>(json["status"].choice({"ok", "skipped", "failed"}));
-  row.reason = text_of(json["reason"]);
-  row.kernel = text_of(json["kernel"]);
+  Row row = parse_outcome(json);
   row.origin = text_of(json["origin"]);
   row.layer = parse_layer(json);
   row.error = amount_if_given(json["error"]);
-  if (row.status == Status::ok) {
-    row.timing = {.median_us = amount_of(json["time_us"], false),
-                  .spread = amount_if_given(json["spread"]),
-                  .replays = json["replays"].integer(1, kMaxInt)};
-  }
   for (const JsonField& stage : json["stages"].list())
     row.stages.push_back({text_of(stage["name"]), amount_of(stage["time_us"])});
   row.no_stages = text_of(json["no_stages"]);
@@ -187,7 +199,9 @@ Run parse_run(const JsonField& json) {
   const std::vector<JsonField> rows = json["results"].list();
   if (rows.size() > kMaxResultsRows)
     fail("{}: has {} rows, and the limit is {}", json.source(), rows.size(), kMaxResultsRows);
-  for (const JsonField& row : rows) run.rows.push_back(parse_row(row));
+  const bool is_training = json["shape"]["workload"].given();
+  for (const JsonField& row : rows)
+    run.rows.push_back(is_training ? parse_training_row(row) : parse_row(row));
   return run;
 }
 

@@ -19,7 +19,10 @@ ExitCode run(const Options& options) {
   std::error_code absent;
   if (std::filesystem::equivalent(options.results, options.output, absent))
     fail("--output would replace the results, {}", options.results);
-  const std::string page = bench::report_html(bench::read_run(options.results));
+  const bench::Run results = bench::read_run(options.results);
+  if (results.shape.isMember("workload"))
+    fail("{}: is from the training benchmark, which has no plots", options.results);
+  const std::string page = bench::report_html(results);
   if (options.output == "-") {
     fmt::print("{}", page);
     return ExitCode::done;

@@ -1,0 +1,11 @@
+# GLM-4.7-Flash: full training on 8 H100s.
+model:
+  config: {pretrained_model_name_or_path: zai-org/GLM-4.7-Flash}
+  backend: {fake_balanced_gate: true}
+dataset: {seq_len: 4096}
+step_scheduler: {global_batch_size: 512, local_batch_size: 4, max_steps: 30}
+benchmark: {num_nodes: 1, warmup_steps: 10, peak_tflops: 989}
+distributed:
+  ep_size: 8
+  activation_checkpointing: true
+loss_fn: {fp32_upcast: false}

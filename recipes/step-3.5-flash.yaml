@@ -1,0 +1,13 @@
+# Step-3.5-Flash: full training on 64 H100s.
+model:
+  config: {pretrained_model_name_or_path: stepfun-ai/Step-3.5-Flash}
+  backend: {fake_balanced_gate: true}
+dataset: {seq_len: 4096}
+step_scheduler: {global_batch_size: 2048, local_batch_size: 4, max_steps: 30}
+benchmark: {num_nodes: 8, warmup_steps: 10, peak_tflops: 989}
+distributed:
+  ep_size: 32
+  pp_size: 2
+  pipeline: {pp_schedule: interleaved1f1b, layers_per_stage: 2, round_virtual_stages_to_pp_multiple: down}
+  activation_checkpointing: true
+loss_fn: {fp32_upcast: false}
