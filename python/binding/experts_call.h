@@ -23,12 +23,14 @@ struct ExpertsCall {
   void* stream;
   std::int64_t chunk_tokens;
   bool batch_invariant;
+  Array y;
   // Some are temporary copies that only this call holds.
-  std::array<nb::object, 12> owners;
+  std::array<nb::object, 11> owners;
 
   [[nodiscard]] const Plan& plan() const { return cached->plan; }
 
-  void run(std::uintptr_t workspace, int threads) const;
+  // Takes its workspace from PyTorch's allocator.
+  void run(int threads) const;
   [[nodiscard]] nb::tuple choice() const;
   [[nodiscard]] std::optional<std::string> refusal(const TacticInfo& tactic) const;
   [[nodiscard]] nb::dict tactics() const;

@@ -28,5 +28,6 @@ NB_MODULE(_core, module) {
   moekit::python::bind_flops(module);
   moekit::python::bind_quantize(module);
   moekit::python::bind_routing(module);
+  moekit::python::bind_torch_calls(module);
   moekit::python::bind_training(module);
 }

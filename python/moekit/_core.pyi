@@ -1,18 +1,14 @@
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from torch import Tensor
 
-_Array: TypeAlias = Tensor
-
 version: str
-default_chunk_tokens: int
 whole: int
 max_adapter_rank: int
 
 class ExpertsCall:
     def workspace_bytes(self) -> int: ...
-    def run(self, workspace: int, threads: int, /) -> None: ...
+    def run(self, threads: int, /) -> None: ...
     def layer(self) -> str: ...
     def choice(self) -> tuple[str, str, str]: ...
     def tactics(self) -> dict[str, str | None]: ...
@@ -43,70 +39,28 @@ class TrainingCall:
         /,
     ) -> None: ...
 
-class QuantizedArguments: ...
-
-def flops(
-    name: str,
-    text: str | None,
-    lengths: list[int],
-    batch: int,
-    mtp: bool,
-    lora_rank: int | None,
-    moe_rank_scaling: bool,
-    lora_targets: list[str],
-    step_time: float | None,
-    devices: int,
-    gpu: str,
-    peak_tflops: float | None,
-) -> str: ...
-def quantized_arguments(
-    format: str, input_format: str, layouts: Sequence[int], tensors: Sequence[_Array | None], /
-) -> QuantizedArguments: ...
-def prepare_experts(
-    x: _Array,
-    w_gate_up: _Array,
-    w_down: _Array,
-    topk_ids: _Array,
-    topk_weights: _Array,
-    y: _Array,
-    addend: _Array | None,
-    b_gate_up: _Array | None,
-    b_down: _Array | None,
-    w_up: _Array | None,
-    b_up: _Array | None,
-    activation: str,
-    transposed: bool,
-    interleaved: bool,
-    weight_on_input: bool,
-    first_expert: int,
-    first_identity: int,
-    identity_count: int,
-    tactic: str,
-    chunk_tokens: int,
-    stream: int,
-    quantized: QuantizedArguments | None,
-    batch_invariant: bool = False,
-) -> ExpertsCall: ...
+def prepare_experts(*operator_arguments: object) -> tuple[ExpertsCall, Tensor]: ...
+def are_plain(arguments: tuple[object, ...], grad_enabled: bool, /) -> bool: ...
 def last_kernel() -> str | None: ...
 def activate(activation: str, gate: list[float], up: list[float], /) -> list[float]: ...
 def is_gated(activation: str, /) -> bool: ...
-def linear(x: _Array, weight: _Array, bias: _Array | None, y: _Array, stream: int, threads: int) -> None: ...
-def rms_norm(x: _Array, weight: _Array, y: _Array, epsilon: float, stream: int, threads: int, /) -> None: ...
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, stream: int, threads: int) -> None: ...
+def rms_norm(x: Tensor, weight: Tensor, y: Tensor, epsilon: float, stream: int, threads: int, /) -> None: ...
 
 class PlainMatrices:
     def __init__(
         self,
         format: str,
         layout: Sequence[int],
-        values: _Array,
-        scales: _Array | None,
-        zero_points: _Array | None,
-        global_scales: _Array | None,
+        values: Tensor,
+        scales: Tensor | None,
+        zero_points: Tensor | None,
+        global_scales: Tensor | None,
     ) -> None: ...
-    def quantize_from(self, weight: _Array, stream: int, threads: int, /) -> None: ...
-    def dequantize_into(self, weight: _Array, stream: int, threads: int, /) -> None: ...
-    def unpack_from(self, packed: _Array, threads: int, /) -> None: ...
-    def pack_into(self, packed: _Array, stream: int, /) -> None: ...
+    def quantize_from(self, weight: Tensor, stream: int, threads: int, /) -> None: ...
+    def dequantize_into(self, weight: Tensor, stream: int, threads: int, /) -> None: ...
+    def unpack_from(self, packed: Tensor, threads: int, /) -> None: ...
+    def pack_into(self, packed: Tensor, stream: int, /) -> None: ...
 
 def quantized_layout(
     format: str, outputs: int, inputs: int, group_size: int, zero_points: bool, /
@@ -129,25 +83,25 @@ class Routing:
     ) -> None: ...
     def run(
         self,
-        logits: _Array,
-        topk_ids: _Array,
-        topk_weights: _Array,
-        selection_bias: _Array | None,
-        expert_scale: _Array | None,
-        token_ids: _Array | None,
-        expert_table: _Array | None,
-        shared_gate_logits: _Array | None,
+        logits: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        selection_bias: Tensor | None,
+        expert_scale: Tensor | None,
+        token_ids: Tensor | None,
+        expert_table: Tensor | None,
+        shared_gate_logits: Tensor | None,
         stream: int,
         threads: int,
     ) -> None: ...
 
 def routing_methods() -> dict[str, tuple[str, bool, float, float]]: ...
-def sort_workspace_bytes(topk_ids: _Array, experts: int, /) -> int: ...
+def sort_workspace_bytes(topk_ids: Tensor, experts: int, /) -> int: ...
 def sort_by_expert(
-    topk_ids: _Array,
-    offsets: _Array,
-    slots: _Array,
-    positions: _Array,
+    topk_ids: Tensor,
+    offsets: Tensor,
+    slots: Tensor,
+    positions: Tensor,
     first_expert: int,
     experts: int,
     workspace: int,

@@ -1,16 +1,15 @@
 """Makes a kernel a torch.library operator, and keeps a missing gradient from passing for zero."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_library = torch.library.Library("moekit", "DEF")
+from moekit import _core
 
-_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-_SCALARS = frozenset({type(None), bool, int, float, str, tuple, torch.dtype})
+_library = torch.library.Library("moekit", "DEF")
 
 _kernels: dict[str, Callable[..., Any]] = {}
 # These record a plain call for autograd, at a fraction of the dispatcher's cost.
@@ -68,14 +67,14 @@ def differentiate(name: str, remember: Callable[..., None], backward: Callable[.
     _recorders[name] = function.apply
 
 
-def is_plain_call(arguments: Sequence[Any]) -> bool:
+def is_plain_call(arguments: tuple[Any, ...]) -> bool:
     """Neither autograd, autocast nor any tracer has a part in it, so the kernel can be called as it is."""
     return not (
         _needs_dispatcher(arguments) or forward_ad._current_level >= 0 or torch._C._is_any_autocast_enabled()
     )
 
 
-def _needs_dispatcher(arguments: Sequence[Any], for_autograd: bool = True) -> bool:
+def _needs_dispatcher(arguments: tuple[Any, ...], for_autograd: bool = True) -> bool:
     """False if PyTorch's dispatcher would only call the kernel, at more than the kernel's own host cost."""
     if (
         torch.compiler.is_compiling()
@@ -86,19 +85,7 @@ def _needs_dispatcher(arguments: Sequence[Any], for_autograd: bool = True) -> bo
         or torch._C._autograd._profiler_enabled()
     ):
         return True
-    grad_enabled = for_autograd and torch.is_grad_enabled()
-    for value in arguments:
-        kind = type(value)
-        if kind in _SCALARS:
-            continue
-        if (
-            kind not in _PLAIN_TENSORS
-            or (grad_enabled and value.requires_grad)
-            or value.is_meta
-            or value.is_neg()
-        ):
-            return True
-    return False
+    return not _core.are_plain(arguments, for_autograd and torch.is_grad_enabled())
 
 
 def _register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -6,15 +6,6 @@ import torch
 from torch import Tensor
 
 
-def capsule(tensor: Tensor) -> Tensor:
-    """The binding takes tensors as they are, so new code needs neither this nor `optional_capsule`."""
-    return tensor
-
-
-def optional_capsule(tensor: Tensor | None) -> Tensor | None:
-    return tensor
-
-
 def with_adjacent_columns(tensor: Tensor) -> Tensor:
     """Rows may lie any distance apart, but kernels read the elements of a row as one run."""
     if tensor.is_contiguous() or tensor.stride(-1) == 1:
