@@ -118,7 +118,7 @@ def table_row(label: str, tokens: int, rate_of: Callable[[str], float]) -> list[
     row = [
         label,
         *(f"{rates[name]:,.1f}" if name in rates else "-" for name in IMPLEMENTATIONS),
-        f"{speed:.2f}×",
+        f"{speed:.2f}x",
     ]
     print(*row, sep="  ", file=sys.stderr, flush=True)
     return row

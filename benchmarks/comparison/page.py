@@ -1,5 +1,6 @@
 """Puts tables and plots into a Markdown page, each between two comments that name it."""
 
+import re
 from pathlib import Path
 
 from comparison import files, tables
@@ -31,7 +32,7 @@ def write_section(page: Path, cells: list[Cell], grid: list[Cell], conditions: C
     if has_plot := any(cell.speed for cell in cells):
         parts.insert(1, f"![Speed over {tables.rival(cells)}, by shape and tokens](plots/{plot.name})")
 
-    text = _with_section(page, name, "\n\n".join(parts))
+    text = _with_section(page, name, re.sub(r"(?<=\d\.\d\d)x", "×", "\n\n".join(parts)))
     if has_plot:
         plot.parent.mkdir(exist_ok=True)
         files.replace(plot, speed_plot(cells, name))

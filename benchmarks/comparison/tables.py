@@ -49,7 +49,7 @@ def engine_table(cells: list[Cell]) -> Table:
             times.setdefault(peer.name, f"({_time(peer.time_us)})" if peer.recorded else _time(peer.time_us))
         ours = _time(row["time_us"]) if (row := cell.chosen) else "no result"
         theirs = [times.get(name, "-") for name in names]
-        table.append([cell.shape, f"{cell.tokens:,}", ours, *theirs, _ratio(cell.speed, "×")])
+        table.append([cell.shape, f"{cell.tokens:,}", ours, *theirs, _ratio(cell.speed, "x")])
     return table
 
 
@@ -84,7 +84,7 @@ def matrix_table(cells: list[Cell]) -> Table:
     def entry(cell: Cell) -> str:
         if (row := cell.chosen) is None:
             return "no result"
-        return _time(row["time_us"]) + (f" ({cell.speed:.2f}×)" if cell.speed else "")
+        return _time(row["time_us"]) + (f" ({cell.speed:.2f}x)" if cell.speed else "")
 
     columns = [_at(cells, tokens) for tokens in _token_counts(cells)]
     return [
@@ -106,8 +106,8 @@ def summary(cells: list[Cell]) -> str:
         return "No peer has a time for these cells."
     worst, cell = min(speeds, key=lambda pair: pair[0])
     return (
-        f"{geometric_mean(speed for speed, _ in speeds):.2f}× {rival(cells)} in geometric mean over "
-        f"{len(speeds)} cells, and {worst:.2f}× at worst ({cell.shape} at {cell.tokens:,} tokens)."
+        f"{geometric_mean(speed for speed, _ in speeds):.2f}x {rival(cells)} in geometric mean over "
+        f"{len(speeds)} cells, and {worst:.2f}x at worst ({cell.shape} at {cell.tokens:,} tokens)."
     )
 
 

@@ -112,7 +112,7 @@ def test_a_page_gets_every_cell_and_a_baseline_takes_the_place_of_the_peers(tmp_
     text = page.read_text()
     assert text.count("×) |") == 36
     assert "| qwen3_30b | 18.5 (2.00×) |" in text
-    assert "0.80× the baseline in geometric mean over 36" in grid("--load", after, "--against", before).stdout
+    assert "0.80x the baseline in geometric mean over 36" in grid("--load", after, "--against", before).stdout
 
     page.write_text(broken := text.replace("<!-- end", "<!--"))
     refused = grid("--load", after, "--docs", page)
@@ -128,4 +128,4 @@ def test_a_peer_that_ran_replaces_its_recorded_time_alone(tmp_path):
     path.write_text(json.dumps(report))
     printed = grid("--load", path, "--shapes", "qwen3_30b", "--tokens", "1", "--markdown").stdout
     assert "| Shape | Tokens | moekit | vllm | trtllm | transformers | Speed |" in printed
-    assert "| qwen3_30b | 1 | 37.0 | 74.0 | (51.3) | (107) | 1.39× |" in printed
+    assert "| qwen3_30b | 1 | 37.0 | 74.0 | (51.3) | (107) | 1.39x |" in printed
