@@ -167,6 +167,19 @@ def test_a_row_trains_as_its_documents_alone(name, device):
     assert_same_gradients(packed, gradients(model, alone))
 
 
+def test_recurrent_kernels_get_the_whole_row_and_its_boundaries(monkeypatch):
+    model, row, calls = trainable("qwen3_next"), padded_row(), []
+
+    def kernel(hidden_states, **options):
+        calls.append((hidden_states.shape[1], options["seq_idx"], options["cu_seq_lens_q"]))
+        return hidden_states
+
+    model.model.layers[0].linear_attn.forward = kernel
+    monkeypatch.setattr(moekit._transformers.packing, "_kernels_keep_documents_apart", lambda *_: True)
+    model(**row.inputs_for(model, token_ids(TOKENS)))
+    assert calls == [(TOKENS, row.seq_idx, row.offsets)]
+
+
 @pytest.fixture
 def live_tokens(monkeypatch):
     """For each call of the experts, which tokens reach one."""

@@ -111,6 +111,8 @@ def test_bad_recipes_are_refused(tmp_path, capsys, more, replacing, message):
     [
         ("nothing.yaml", "neither a file nor a shipped recipe"),
         ("glm-5 --device cpu", "cut it down with --layers"),
+        ("glm-5 --device cpu --tiny --seq-len 500000000 --local-batch 4", "the run needs at least"),
+        ("glm-5 --global-batch 1000000", "the limit is 2147483647"),
         ("glm-5 --layers 1", "--layers must be from 2, which keeps a layer of each kind, to 78"),
         ("glm-5 --experts 257", "at most the model's 256"),
         ("glm-5 --tiny --global-batch 3", "must divide global_batch_size, 3"),
@@ -126,6 +128,10 @@ def test_bad_recipes_are_refused(tmp_path, capsys, more, replacing, message):
 )
 def test_bad_options_are_refused(capsys, arguments, message):
     assert message in refusal(capsys, *arguments.split())
+
+
+def test_a_router_that_cannot_be_balanced_is_refused(capsys):
+    assert "use --router real" in refusal(capsys, "glm-5", "--tiny", "--config", path_of("llama-4-scout"))
 
 
 def test_adapters_whose_flops_cannot_be_counted_are_refused(tmp_path, capsys):

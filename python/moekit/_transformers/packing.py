@@ -35,6 +35,8 @@ CHECKED = frozenset(
 
 
 def packed_arguments(model: Any, row: PackedRow) -> dict[str, Any]:
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
     if not hasattr(model, "get_decoder"):
         raise TypeError(f"inputs_for: model must be a transformers model, got {type(model).__name__}")
     decoder = model.get_decoder()

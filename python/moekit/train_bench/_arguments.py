@@ -69,6 +69,8 @@ def override(recipe: Recipe, options: argparse.Namespace) -> Recipe:
         )
     if recipe.seq_len < 2:
         raise ValueError("the sequence length must be at least 2, for a token to predict another")
+    if (tokens := recipe.global_batch * recipe.seq_len) > MAX_INTEGER:
+        raise ValueError(f"a step has {tokens} tokens, and the limit is {MAX_INTEGER}")
     if not 1e-30 <= recipe.peak_tflops <= 1e30:
         raise ValueError(f"the peak must be a positive number of TFLOP/s, got {recipe.peak_tflops}")
     return recipe

@@ -13,7 +13,7 @@ from moekit.train_bench._data import MockData
 from moekit.train_bench._dry_run import plan, plan_lines
 from moekit.train_bench._job import Job, prepare
 from moekit.train_bench._layout import Layout, lay_out
-from moekit.train_bench._model import TORCH_DTYPES
+from moekit.train_bench._model import LOSS_BUFFERS, TORCH_DTYPES
 from moekit.train_bench._ranks import Ranks, join
 from moekit.train_bench._recipe import Cluster, Recipe
 from moekit.train_bench._results import results_of, summary_of
@@ -74,10 +74,11 @@ def _method_of(job: Job, ranks: Ranks, layout: Layout) -> str:
 
 def _require_room(recipe: Recipe, config: TextConfig, device: torch.device) -> None:
     # A trained weight also has a gradient and two moments.
-    copies = 1 if recipe.lora else 4
-    needed = copies * TORCH_DTYPES[recipe.dtype].itemsize * moekit.flops(config.fields)["total_params"]
+    weights = (1 if recipe.lora else 4) * moekit.flops(config.fields)["total_params"]
+    logits = LOSS_BUFFERS * recipe.local_batch * recipe.seq_len * config.fields["vocab_size"]
+    needed = (weights + logits) * TORCH_DTYPES[recipe.dtype].itemsize
     if needed > memory_bytes(device):
         raise ValueError(
-            f"the model needs at least {needed / 2**30:,.0f} GiB, and the {device.type} device has "
+            f"the run needs at least {needed / 2**30:,.0f} GiB, and the {device.type} device has "
             f"{memory_bytes(device) / 2**30:.0f}: {_CUT_DOWN}"
         )

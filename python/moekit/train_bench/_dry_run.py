@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from moekit.train_bench._layout import Layout
-from moekit.train_bench._model import TORCH_DTYPES, LanguageModel
+from moekit.train_bench._model import LOSS_BUFFERS, TORCH_DTYPES, LanguageModel
 from moekit.train_bench._recipe import Recipe
 from moekit.train_bench._text_config import TextConfig
 
@@ -109,8 +109,8 @@ def _memory(
     layers = [model.model.layers[index] for stage in stages for index in layout.stages[stage]]
     saved = [_saved_width(layer, config) // cluster.tp for layer in layers]
     kept = len(layers) * model.lm_head.in_features if recipe.checkpointing else sum(saved)
-    # The loss holds its log-probabilities, their gradient and the logits' gradient.
-    loss = 3 * model.lm_head.out_features * (4 if recipe.fp32_loss else size) * (rank == cluster.pp - 1)
+    logits = model.lm_head.out_features if rank == cluster.pp - 1 else 0
+    loss = LOSS_BUFFERS * logits * (4 if recipe.fp32_loss else size)
     passing = tokens if cluster.pp == 1 else tokens * cluster.microbatch // recipe.local_batch
     parts = {
         "weights": size * elements(modules, cluster.sharded),

@@ -15,6 +15,8 @@ from moekit.train_bench._recipe import Recipe
 from moekit.train_bench._text_config import TextConfig
 
 TORCH_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+# Of the logits' size: the log-probabilities, their gradient and that of the logits.
+LOSS_BUFFERS = 3
 # transformers builds these with the code of another type.
 _BUILT_AS = {"kimi_k2": "deepseek_v3"}
 
@@ -92,10 +94,11 @@ def use_experts(model: LanguageModel, implementation: str) -> None:
 
 def balance_routers(model: LanguageModel, experts: int) -> None:
     """Slot j of token t goes to expert (t·k + j) mod E, with weight 1/k."""
+    # Its experts are not called with ids.
+    if model.model.config.model_type == "llama4_text":
+        raise NotImplementedError("Llama 4's router cannot be balanced: use --router real")
 
     def rotate(_module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        if len(arguments) != 3:
-            raise NotImplementedError("this model's router cannot be replaced: use --router real")
         x, ids, weights = arguments
         slots = torch.arange(ids.numel(), dtype=ids.dtype, device=ids.device).view(ids.shape)
         # The product keeps the router in the backward pass, since its FLOPs are counted.

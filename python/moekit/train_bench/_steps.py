@@ -33,6 +33,8 @@ def train(model: nn.Module, recipe: Recipe, data: MockData, ranks: Ranks) -> Ite
         fused=True,
     )
     model = ranks.distribute(model)
+    if ranks.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(ranks.device)
     own_batches = range(ranks.rank, recipe.global_batch // recipe.local_batch, ranks.size)
     for step in range(recipe.steps):
         lengths = data.lengths(step)
