@@ -4,7 +4,14 @@
 
 namespace moekit::cuda {
 
-__device__ inline float sigmoid(float value) { return __fdividef(1, 1 + __expf(-value)); }
+// The intrinsics would double the instructions to keep subnormals, which only a result under 2^−126 needs.
+__device__ inline float sigmoid(float value) {
+  float power;
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * -1.44269504F));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
+}
 __device__ inline float gelu(float value) { return 0.5F * value * (1 + erff(value * 0.70710678F)); }
 // ½(1 + tanh z) is σ(2z).
 __device__ inline float gelu_tanh(float value) {

@@ -49,8 +49,9 @@ Workspace lay_out(Arena& arena, const LayerSpec& spec, std::int64_t tokens) {
   };
   const auto results = [&](std::int64_t rows, int depth) {
     if (!has_passes(spec)) return PassResults{};
-    return PassResults{matrix(rows, depth),
-                       arena.take<float>(rows * scales_per_row(spec->input_format, depth))};
+    return PassResults{
+        matrix(rows, depth),
+        arena.take<float>(rows * round_up(scales_per_row(spec->input_format, depth), kScaleRun))};
   };
   return {.tiles = {.tiles = arena.take<TokenTile>(most_token_tiles(spec->experts, slots, kTileRowStep)),
                     .count = arena.take<int>(1),
@@ -167,7 +168,8 @@ std::size_t GpuExecutor::workspace_bytes(std::int64_t tokens) const {
 }
 
 double GpuExecutor::rows_per_expert(const Batch& batch) const {
-  return std::max(1.0, static_cast<double>(batch.tokens() * spec_->top_k) / spec_->experts);
+  const int ids = std::max(total_experts(), spec_->first_expert + spec_->experts);
+  return std::max(1.0, static_cast<double>(batch.tokens() * spec_->top_k) / ids);
 }
 
 void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Batch& batch, const Taps& taps,
@@ -176,15 +178,19 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
   Arena arena(execution.workspace);
   Workspace workspace = lay_out(arena, spec_, batch.tokens());
   if (taps.intermediate != nullptr) workspace.intermediate = taps.intermediate;
-  const auto [tile_rows, own_sort_slots] = tiling(tactic, weights);
+  const auto [tile_rows, own_sort_slots, tile_step] = tiling(tactic, weights);
   LayerGemms work{
       .gemms = {first_gemm(spec_, weights, batch.x, workspace.intermediate),
                 second_gemm(spec_, weights.down, workspace)},
       .slots = Slots::of({spec_->first_expert, spec_->experts}, batch.topk_ids, batch.topk_weights)};
   work.gemms[0].taps = taps.sums;
+  work.gemms[0].taps.wants_activations = taps.intermediate != nullptr;
   const bool sorts_itself = work.slots.count <= own_sort_slots;
   work.gemms[1].scatters = sorts_itself;
-  if (!sorts_itself) work.tiles = workspace.tiles;
+  if (!sorts_itself) {
+    work.tiles = workspace.tiles;
+    work.positions = workspace.positions;
+  }
   work.tiles.capacity = most_token_tiles(spec_->experts, work.slots.count, tile_rows);
   if (has_passes(spec_)) {
     const bool writes_fp8 = product_type(tactic, weights) == DType::fp8_e4m3;
@@ -194,12 +200,15 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
   }
 
   if (!sorts_itself) {
-    sort_slots(work.slots, {.positions = workspace.positions, .rows = work.tiles, .tile_rows = tile_rows},
+    sort_slots(work.slots,
+               {.positions = workspace.positions,
+                .rows = work.tiles,
+                .tile_rows = tile_rows,
+                .tile_step = tile_step},
                workspace.sort_scratch, execution.stream);
   }
   multiply(tactic, weights, work, execution.stream);
-  combine(spec_, batch, work.slots, {workspace.expert_rows, sorts_itself ? nullptr : workspace.positions},
-          execution.stream);
+  combine(spec_, batch, work.slots, {workspace.expert_rows, work.positions}, execution.stream);
 }
 
 }  // namespace moekit::cuda

@@ -16,6 +16,8 @@ struct LayerGemms {
   Slots slots{};
   // Only the capacity is set if the kernel sorts for itself.
   TokenTiles tiles{};
+  // Each slot's sorted row, or −1. Null if the kernel sorts for itself.
+  const int* positions = nullptr;
 };
 
 // What a training pass wants of a run, in sorted rows.
@@ -43,6 +45,8 @@ class GpuExecutor : public Executor {
     int tile_rows = 0;
     // Up to this many slots, the kernel sorts for itself.
     int own_sort_slots = 0;
+    // An expert's rows are cut at multiples of this.
+    int tile_step = kTileRowStep;
   };
 
   [[nodiscard]] virtual Tiling tiling(int tactic, const ExpertWeights& weights) const = 0;

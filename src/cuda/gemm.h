@@ -78,6 +78,8 @@ enum class InputRow : std::uint8_t { sorted, token, slot };
 
 // Quantised inputs have a scale for each this many values, or one for the row.
 inline constexpr int kInputBlock = 128;
+// A kernel may pad a row's scales to a multiple of this, to copy them 16 bytes at a time.
+inline constexpr int kScaleRun = 4;
 
 // What training adds to GEMM 1. Both arrays are optional, and of the output's type. They have a row for each
 // sorted row: the gate's part, if there is a gate, and then the up projection's.
@@ -89,6 +91,8 @@ struct SumTaps {
   // In elements; multiples of 16 bytes.
   int up_offset = 0;
   int stride = 0;
+  // The activations are wanted as they are, even by a kernel that passes them on quantised.
+  bool wants_activations = false;
 };
 
 // One grouped product: each sorted row is multiplied by its expert's weights, then activated.

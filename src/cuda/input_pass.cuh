@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cuda_fp8.h>
-
-#include "cuda/element.cuh"
 #include "cuda/input_pass.h"
+#include "cuda/quantizing.cuh"
 
 namespace moekit::cuda {
 
@@ -42,7 +40,6 @@ class InputPassWarp {
  private:
   static constexpr int kCount = kPassChunk / kWarpSize;
   static constexpr int kInFlight = 8;
-  static constexpr float kLargestE4m3 = 448;
   static constexpr float kLargestE2m1 = 6;
   using Values = float[kCount];
 
@@ -131,29 +128,6 @@ class InputPassWarp {
     return largest;
   }
 
-  // a / b, rounded as IEEE division does it for ordinary values. That one has a slow path that is a call.
-  struct Divisor {
-    float value;
-    float reciprocal;
-
-    __device__ explicit Divisor(float divisor) : value(divisor) {
-      reciprocal = __fdividef(1, divisor);
-      // A scale too small to divide by gives zeros.
-      reciprocal = fabsf(value) < 0x1p-126F ? 0 : fmaf(fmaf(-reciprocal, value, 1), reciprocal, reciprocal);
-    }
-    [[nodiscard]] __device__ float divide(float dividend) const {
-      const float estimate = dividend * reciprocal;
-      return isinf(estimate) ? estimate : fmaf(fmaf(-estimate, value, dividend), reciprocal, estimate);
-    }
-  };
-
-  static __device__ float round_up_to_power_of_two(float value) {
-    return __uint_as_float((min(__float_as_uint(value), 0x7F800000U) + 0x7FFFFF) & 0x7F800000);
-  }
-
-  static __device__ std::uint16_t to_e4m3(float low, float high) {
-    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
-  }
   static __device__ float2 from_e4m3(std::uint16_t codes) {
     return __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3));
   }

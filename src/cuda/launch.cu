@@ -1,5 +1,6 @@
 #include "cuda/launch.h"
 
+#include <array>
 #include <atomic>
 #include <limits>
 #include <vector>
@@ -37,7 +38,10 @@ void launch_chained(const void* kernel, const LaunchShape& shape, const void* ar
                                static_cast<int>(shape.shared_bytes)),
           "reserving shared memory");
   }
-  cudaLaunchAttribute overlap{};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  auto& [overlap, cluster] = attributes;
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   // The compute_80 code cannot wait for its predecessor, so it must not start early.
@@ -45,8 +49,10 @@ void launch_chained(const void* kernel, const LaunchShape& shape, const void* ar
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = &overlap,
-                                  .numAttrs = runs_sm90_code() ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = shape.cluster > 1  ? 2U
+                                              : runs_sm90_code() ? 1U
+                                                                 : 0U};
   void* pointers[] = {const_cast<void*>(arguments)};
   check(cudaLaunchKernelExC(&config, kernel, pointers), "launching a kernel");
 }

@@ -9,6 +9,8 @@ struct LaunchShape {
   std::int64_t blocks = 0;
   int threads = 0;
   std::size_t shared_bytes = 0;
+  // Blocks in a cluster. More than one needs Hopper.
+  int cluster = 1;
 };
 
 // Whether the current GPU runs code built for sm_90, and not the compute_80 PTX.

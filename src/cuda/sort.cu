@@ -16,8 +16,8 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
 // Up to here one block is quicker than two launches.
-constexpr int kSingleBlockSlots = 4096;
-constexpr int kShortestSpan = 1024;
+constexpr int kSingleBlockSlots = 2048;
+constexpr int kShortestSpan = 512;
 // Every block reads every other's counts.
 constexpr int kMostBlocks = 64;
 // Stays under the 48 KB that need no permission.
@@ -87,10 +87,11 @@ __device__ int2 scan_block(int2 value, int2& total) {
 }
 
 // Cuts an expert's rows into tiles of nearly equal size, so that none rereads the weights for a few rows.
-__device__ void write_tiles(TokenTile* tiles, int count, int expert, int first_row, int expert_rows) {
+__device__ void write_tiles(TokenTile* tiles, int count, int step, int expert, int first_row,
+                            int expert_rows) {
   int left = expert_rows;
   for (int tile = 0; tile < count; ++tile) {
-    const int rows = min(left, round_up(ceil_div(left, count - tile), kTileRowStep));
+    const int rows = min(left, round_up(ceil_div(left, count - tile), step));
     if (tile % gridDim.x == blockIdx.x) tiles[tile] = {expert, first_row, rows, expert_rows};
     first_row += rows;
     left -= rows;
@@ -157,7 +158,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
       row += count;
     }
     if (outputs.offsets != nullptr && blockIdx.x == 0) outputs.offsets[expert] = start.x;
-    write_tiles(outputs.rows.tiles + start.y, tiles, expert, start.x, rows);
+    write_tiles(outputs.rows.tiles + start.y, tiles, outputs.tile_step, expert, start.x, rows);
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) {
     if (outputs.offsets != nullptr) outputs.offsets[experts] = total.x;

@@ -15,6 +15,8 @@ struct SortOutputs {
   // `rows.slots` is always written; the tiles only if `tile_rows` is not 0.
   TokenTiles rows{};
   int tile_rows = 0;
+  // An expert's rows are cut at multiples of this, which divides `tile_rows`.
+  int tile_step = kTileRowStep;
 };
 
 // The ints of scratch memory that `sort_slots` needs.

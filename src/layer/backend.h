@@ -36,6 +36,13 @@ class Executor {
   // Runs one chunk of at least one token.
   virtual void run(int tactic, const ExpertWeights& weights, const Batch& batch,
                    const Execution& execution) const = 0;
+
+  // PlanOptions::total_experts, from which a cost model can tell a shard's part of the tokens.
+  void set_total_experts(int total) { total_experts_ = total; }
+  [[nodiscard]] int total_experts() const { return total_experts_; }
+
+ private:
+  int total_experts_ = 0;
 };
 
 // A family of kernels. The plan, the tests and the harness all walk the same list of these.

@@ -140,6 +140,7 @@ std::vector<Candidate> prepare_candidates(const LayerSpec& spec, Device device, 
     }
     if (!usable) continue;
     candidate.executor = backend->prepare(spec, device, chunk_tokens);
+    candidate.executor->set_total_experts(options.total_experts);
     candidates.push_back(std::move(candidate));
   }
   if (!candidates.empty()) return candidates;

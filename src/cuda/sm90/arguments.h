@@ -14,6 +14,9 @@ namespace moekit::cuda::sm90 {
 struct KernelArguments {
   // For each GEMM, the weights that each half of a tile loads. Unused for 4-bit weights.
   std::array<std::array<CUtensorMap, 2>, 2> maps{};
+  // For bulk tactics, as made by tile_rows_map: each GEMM's input if it is sorted, and GEMM 2's output.
+  std::array<CUtensorMap, 2> token_maps{};
+  CUtensorMap result_map{};
   std::array<Gemm, 2> gemms{};
   std::array<InputPass, 2> passes{};
   // For each GEMM, the weight tiles of an expert; 0 leaves that GEMM to another launch.
@@ -21,12 +24,17 @@ struct KernelArguments {
   Slots slots{};
   TokenTiles tiles{};
   int band = 0;
+  // If not 0, GEMM 2 takes turns with GEMM 1, this many token tiles behind it: a multiple of the band.
+  int lag = 0;
+  // The stages that each block asks for while the sort runs, guessing that each expert has one tile.
+  int early_stages = 0;
 
   // These counters are zero between launches.
   unsigned* next_ticket = nullptr;
   // Finished pieces of the first pass, then blocks that have ended.
   unsigned* input_progress = nullptr;
-  // For each token tile, its finished pieces of work. Null if one GEMM runs alone.
+  // For each block of a cluster and each token tile, its finished pieces of work. Null if one GEMM runs
+  // alone.
   unsigned* progress = nullptr;
 };
 
@@ -41,10 +49,21 @@ struct Launch {
 void launch_bf16(const Launch& launch, bool transposed);
 void launch_fp16(const Launch& launch, bool transposed);
 void launch_fp8(const Launch& launch, DType io_type);
+void launch_fp8_fused(const Launch& launch, DType io_type);
 void launch_e4m3(const Launch& launch, DType io_type);
 void launch_int8(const Launch& launch, DType io_type);
 void launch_int4(const Launch& launch, DType io_type);
 void launch_nvfp4(const Launch& launch, DType io_type);
 void launch_mxfp4(const Launch& launch, DType io_type, Family family);
+
+// The first pass of the fused tactics, which must follow the sort.
+struct BlockPass {
+  InputPass pass;
+  std::int64_t values_stride = 0;
+  // If given, a token is written to the sorted rows of its `top_k` slots, and not to its own.
+  const int* positions = nullptr;
+  int top_k = 1;
+};
+void run_block_pass(const BlockPass& pass, void* stream);
 
 }  // namespace moekit::cuda::sm90

@@ -6,16 +6,15 @@
 #include "cuda/executor.h"
 #include "cuda/launch.h"
 #include "cuda/runtime.h"
-#include "cuda/sm90/arguments.h"
-#include "cuda/sm90/tensor_map.h"
+#include "cuda/sm90/layer_launch.h"
+#include "layer/input_scale.h"
 
 namespace moekit::cuda {
 namespace sm90 {
 namespace {
 
-bool is_transposed(WeightLayout layout) {
-  return layout == WeightLayout::columns || layout == WeightLayout::paired_columns;
-}
+// The token loader counts 16-byte chunks in 32 bits.
+constexpr std::int64_t kMostInputElements = std::int64_t{1} << 35;
 
 bool has_transposed(const ExpertWeights& weights) {
   return is_transposed(layout_of(weights.gate, weights.up)) || is_transposed(layout_of({}, weights.down));
@@ -46,26 +45,26 @@ Family family_of(const LayerSpec& spec, const ExpertWeights& weights) {
              : Family::expanded_groups;
 }
 
-// For the first GEMM that the launch runs.
-void launch_family(const Launch& launch, Family family, const Gemm& gemm) {
-  const DType type = gemm.output_type;
-  if (family == Family::fp8) return launch_fp8(launch, type);
-  switch (gemm.format) {
-    case Format::bf16:
-      return launch_bf16(launch, is_transposed(gemm.layout));
-    case Format::fp16:
-      return launch_fp16(launch, is_transposed(gemm.layout));
-    case Format::mxfp4:
-      return launch_mxfp4(launch, type, family);
-    case Format::nvfp4:
-      return launch_nvfp4(launch, type);
-    case Format::int4:
-      return launch_int4(launch, type);
-    case Format::int8:
-      return launch_int8(launch, type);
-    default:
-      return launch_e4m3(launch, type);
+// For layers of Family::fp8.
+Refusal fused_refusal(const LayerSpec& spec, const ExpertWeights& weights) {
+  if (input_group(spec->input_format) != kInputBlock)
+    return "it needs inputs with a scale for each 128 values";
+  if (spec->activation.kind != Activation::Kind::swiglu &&
+      spec->activation.kind != Activation::Kind::clamped_swiglu)
+    return "its activations are swiglu and clamped_swiglu";
+  if (std::min(spec->hidden, spec->inter) <= kInputBlock) return "hidden and inter must be over 128";
+  if (spec->weight_on_input) return "it cannot weigh the inputs";
+  for (const InputTransform* transform : {&weights.gate_up_input, &weights.down_input}) {
+    if (transform->order.given() || transform->pre_scale.given()) return "it cannot transform the inputs";
   }
+  for (const Projection* projection : {&weights.gate, &weights.up, &weights.down}) {
+    if (projection->bias.given()) return "it adds no biases";
+    const ScaleGrid& grid = projection->grid;
+    const bool one_block = grid.row_offset % grid.rows + projection->weight.shape[1] <= grid.rows;
+    if (!one_block && (grid.rows % 64 != 0 || grid.row_offset % 64 != 0))
+      return "each 64 weight rows must share their scales";
+  }
+  return std::nullopt;
 }
 
 class Sm90Executor final : public GpuExecutor {
@@ -73,14 +72,18 @@ class Sm90Executor final : public GpuExecutor {
   Sm90Executor(const LayerSpec& spec, Device device, std::int64_t chunk_tokens)
       : GpuExecutor(spec, device, chunk_tokens),
         multiprocessors_(device_info(device.index).multiprocessors),
-        counters_(
-            device.index,
-            2 * kLineCounters + most_token_tiles(spec->experts, chunk_tokens * spec->top_k, kTileRowStep)) {}
+        counters_(device.index, counters_needed(spec->experts, chunk_tokens * spec->top_k)) {}
 
   [[nodiscard]] Refusal refusal(int tactic, const ExpertWeights& weights, const Batch& batch) const override {
     if (const Refusal reason = tensor_core_refusal(spec(), weights, batch)) return reason;
-    const Shape shape = shape_of(family_of(spec(), weights), tactic);
+    const std::int64_t longest_input =
+        std::max(batch.tokens() * batch.x.strides[0],
+                 batch.tokens() * spec()->top_k * std::max(spec()->hidden, spec()->inter));
+    if (longest_input >= kMostInputElements) return "each GEMM's input must span less than 64 GiB";
+    const Family family = family_for(tactic, weights);
+    const Shape shape = shape_of(family, tactic);
     if (!shape.exists()) return "it has no kernel for these formats";
+    if (family == Family::fp8_fused) return fused_refusal(spec(), weights);
     if (shape.half_rows() < 64 && has_transposed(weights))
       return "its tiles are narrower than a line of transposed weights";
     return std::nullopt;
@@ -94,7 +97,9 @@ class Sm90Executor final : public GpuExecutor {
       return kStreamNarrow;
     if (rows <= 20) return kStream;
     if (expands) return family == Family::expanded ? kWide : kMedium;
-    return rows <= (family == Family::dense ? 170 : 80) ? kMedium : kWide;
+    if (family == Family::dense) return rows <= 170 ? kMedium : kWidePair;
+    if (fused_refusal(spec(), weights)) return rows <= 80 ? kMedium : kWide;
+    return rows >= 2048 && spec()->inter >= 2048 ? kFusedPair : kFused;
   }
 
   [[nodiscard]] DType product_type(int /*tactic*/, const ExpertWeights& weights) const override {
@@ -102,49 +107,24 @@ class Sm90Executor final : public GpuExecutor {
   }
 
  private:
-  // The two counters that every block uses have a cache line each.
-  static constexpr std::ptrdiff_t kLineCounters = 32;
-
   [[nodiscard]] Tiling tiling(int tactic, const ExpertWeights& weights) const override {
-    const Shape shape = shape_of(family_of(spec(), weights), tactic);
-    return {shape.tokens, shape.own_sort_slots()};
+    const Family family = family_for(tactic, weights);
+    const Shape shape = shape_of(family, tactic);
+    return {shape.tokens * shape.cluster(), shape.own_sort_slots(), token_step(family) * shape.cluster()};
+  }
+
+  [[nodiscard]] Family family_for(int tactic, const ExpertWeights& weights) const {
+    const Family family = family_of(spec(), weights);
+    return family == Family::fp8 && tactic >= kFused ? Family::fp8_fused : family;
   }
 
   void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,
                 void* stream) const override {
-    const Family family = family_of(spec(), weights);
-    const Shape shape = shape_of(family, tactic);
-    KernelArguments arguments{.gemms = work.gemms,
-                              .passes = work.passes,
-                              .slots = work.slots,
-                              .tiles = work.tiles,
-                              .band = shape.band,
-                              .next_ticket = counters_.data(),
-                              .input_progress = counters_.data() + kLineCounters};
-    for (int index = 0; index < 2 && !is_four_bit(spec()->format); ++index) {
-      const Gemm& gemm = work.gemms.at(index);
-      if (gemm.width == 0) continue;
-      auto& maps = arguments.maps.at(index);
-      maps[0] = weight_map(gemm, 0, shape.half_rows());
-      maps[1] = gemm.loads_two_matrices() ? weight_map(gemm, 1, shape.half_rows()) : maps[0];
-    }
-    const auto launch = [&](int first_tiles, int second_tiles, const Gemm& gemm) {
-      arguments.weight_tiles = {first_tiles, second_tiles};
-      const std::int64_t pieces =
-          std::int64_t{work.tiles.capacity} * (first_tiles + second_tiles) + work.passes[0].pieces;
-      launch_family(
-          {arguments, tactic, static_cast<int>(std::min<std::int64_t>(pieces, multiprocessors_)), stream},
-          family, gemm);
-    };
-    const auto& [first, second] = work.gemms;
-    if (first.width == 0) return launch(0, second.weight_tiles(shape.weight_rows()), second);
-    if (is_transposed(first.layout) == is_transposed(second.layout)) {
-      arguments.progress = counters_.data() + 2 * kLineCounters;
-      launch(first.weight_tiles(shape.weight_rows()), second.weight_tiles(shape.weight_rows()), first);
-    } else {
-      launch(first.weight_tiles(shape.weight_rows()), 0, first);
-      launch(0, second.weight_tiles(shape.weight_rows()), second);
-    }
+    launch_layer(work, {.family = family_for(tactic, weights),
+                        .tactic = tactic,
+                        .multiprocessors = multiprocessors_,
+                        .counters = counters_.data(),
+                        .stream = stream});
   }
 
   int multiprocessors_;

@@ -14,8 +14,8 @@ class Barrier {
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  __device__ void arrive(int count = 1) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
   }
   // Without a branch, which would cost the caller its uniform registers.
   __device__ void arrive_once_per_warp() {
@@ -28,6 +28,9 @@ class Barrier {
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
+  }
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
   // Arrives once this thread's cp.async copies have landed.
   __device__ void arrive_after_copies() {
@@ -58,8 +61,8 @@ __device__ inline bool is_elected() {
   return elected != 0;
 }
 
-// Makes fresh barriers visible to TMA.
-__device__ inline void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets TMA see what this thread has written to shared memory, fresh barriers included.
+__device__ inline void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A position in a ring of kLength slots, with the parity of the lap.
 template <int kLength>
@@ -72,6 +75,9 @@ struct RingCursor {
     slot = 0;
     parity ^= 1;
   }
+  [[nodiscard]] __device__ RingCursor previous() const {
+    return slot == 0 ? RingCursor{kLength - 1, parity ^ 1} : RingCursor{slot - 1, parity};
+  }
   __device__ void skip(unsigned count) {
     count += slot;
     slot = static_cast<int>(count % kLength);
@@ -81,6 +87,10 @@ struct RingCursor {
 
 __device__ inline void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");
+}
+
+__device__ inline void sync_consumers() {
+  asm volatile("bar.sync 3, %0;" ::"n"(2 * kWarpgroupThreads) : "memory");
 }
 
 }  // namespace moekit::cuda::sm90

@@ -21,6 +21,7 @@ struct DenseMath {
     // One instruction covers 16 inputs: 32 bytes of each line or, of transposed weights, 16 lines.
     constexpr int kWeightStep = kTransposed ? 16 * kLineBytes : kStepBytes;
     const int steps = Tile::stages_of(piece.gemm);
+    const int releases = piece.keeps_stages ? steps - kKeptStages : steps;
     int previous = 0;
     __builtin_assume(steps > 0);
 #pragma unroll 1
@@ -43,13 +44,13 @@ struct DenseMath {
       commit_products();
       // The stage before this one has now been read.
       wait_for_products<1>();
-      if (step > 0) piece.release(previous);
+      if (step > 0 && step <= releases) piece.release(previous);
       previous = piece.stage.slot;
     }
     piece.end_turn();
     wait_for_products<0>();
     pin(sums);
-    piece.release(previous);
+    if (!piece.keeps_stages) piece.release(previous);
   }
 
   template <typename Tile>

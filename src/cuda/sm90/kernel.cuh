@@ -9,6 +9,7 @@
 
 #include "cuda/input_pass.cuh"
 #include "cuda/launch.h"
+#include "cuda/sm90/reporter.cuh"
 #include "cuda/sm90/stores.cuh"
 #include "cuda/sm90/token_loader.cuh"
 #include "cuda/sm90/weight_loader.cuh"
@@ -41,12 +42,36 @@ __device__ __forceinline__ void run_pass(const KernelArguments& arguments, const
       .run(work.part * kWarps + (threadIdx.x - kWarpgroupThreads) / kWarpSize, pass.pieces * kWarps);
 }
 
+template <typename Tile>
+__device__ __forceinline__ void run_piece(const KernelArguments& arguments, const Piece<Tile>& piece,
+                                          int gemm, const RingCursor<kQueueLength>& before) {
+  using T = typename Tile::Type;
+  if constexpr (Tile::kFused) {
+    Sums<Tile> sums = {};
+    Tile::multiply(piece, sums);
+    if (piece.keeps_stages) return Tile::stage_second(piece, sums);
+    // The other consumer may still be reading the largest values of the piece before.
+    piece.shared.retired[before.slot].wait(before.parity);
+    Tile::store_first(arguments.passes[1], piece, sums);
+  } else {
+    Sums<Tile> sums;
+    multiply_piece(piece, sums);
+    Tile::finish(piece, sums);
+    if constexpr (Tile::kBulk) sync_consumers();
+    if (gemm == 0) {
+      store_first<T>(arguments.gemms[0], piece, sums);
+    } else {
+      store_second<T>(arguments.gemms[1], piece, sums);
+    }
+    if constexpr (Tile::kBulk) publish_to_tma();
+  }
+}
+
 // ptxas keeps addresses in uniform registers only if it sees that no branch here splits a warp. Hence the
 // vote.
 template <typename Tile>
-__device__ void consume(const KernelArguments& arguments, const TokenTiles& tiles, SharedState<Tile>& shared,
-                        int consumer) {
-  using T = typename Tile::Type;
+__device__ __forceinline__ void consume(const KernelArguments& arguments, const TokenTiles& tiles,
+                                        SharedState<Tile>& shared, int consumer) {
   RingCursor<Tile::kStages> stage;
   RingCursor<kConsumers> turn;
   shared.for_each_work([&](const Work& work, const RingCursor<kQueueLength>& place) {
@@ -65,15 +90,9 @@ __device__ void consume(const KernelArguments& arguments, const TokenTiles& tile
                               gemm,
                               {arguments.slots, tiles.slots, work.tokens},
                               work.part * Tile::kSharers + consumer % Tile::kSharers,
-                              consumer};
-      Sums<Tile> sums;
-      multiply_piece(piece, sums);
-      Tile::finish(piece, sums);
-      if (work.gemm == 0) {
-        store_first<T>(arguments.gemms[0], piece, sums);
-      } else {
-        store_second<T>(arguments.gemms[1], piece, sums);
-      }
+                              consumer,
+                              Tile::kFused ? __any_sync(kWholeWarp, work.gemm == 1) != 0 : Tile::kBulk};
+      run_piece(arguments, piece, work.gemm, place.previous());
     }
     __syncwarp();
     shared.stored[place.slot].arrive_once_per_warp();
@@ -90,7 +109,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   shared.init_barriers();
   if (Tile::kBits > 4 && threadIdx.x < 4 && arguments.weight_tiles[threadIdx.x / 2] > 0)
     prefetch_map(arguments.maps[threadIdx.x / 2][threadIdx.x % 2]);
-  __syncthreads();
+  if constexpr (Tile::kPaired) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
+  if constexpr (Tile::kBits > 4 && Tile::kOwnSortSlots == 0) {
+    if (threadIdx.x < kWarpSize && is_elected()) prefetch_first_piece<Tile>(arguments);
+  }
   wait_for_previous_kernel();
   TokenTiles tiles = arguments.tiles;
   if constexpr (Tile::kOwnSortSlots > 0) {
@@ -113,6 +139,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     if constexpr (kNeedsRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     consume(arguments, tiles, shared, warp / 4 - 1);
   }
+  // The other block may still be arriving at this one's barriers.
+  if constexpr (Tile::kPaired) {
+    __syncwarp();
+    sync_cluster();
+  }
 }
 
 template <typename Math, int kTactic = 0>
@@ -123,8 +154,9 @@ void launch_tactic(const Launch& launch) {
   if constexpr (shape_of(Math::kFamily, kTactic).exists()) {
     using Sizes = Tile<Math, kTactic>;
     static_assert(sizeof(SharedState<Sizes>) <= kSharedLimit);
-    launch_chained(layer_kernel<Sizes>, {launch.blocks, kThreads, sizeof(SharedState<Sizes>)},
-                   launch.arguments, launch.stream);
+    launch_chained(layer_kernel<Sizes>,
+                   {launch.blocks, kThreads, sizeof(SharedState<Sizes>), Sizes::kCluster}, launch.arguments,
+                   launch.stream);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "cuda/sm90/arguments.h"
 #include "cuda/sm90/barriers.cuh"
 #include "cuda/sm90/block_sort.cuh"
+#include "cuda/sm90/cluster.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/sums.cuh"
 
@@ -14,6 +15,8 @@ inline constexpr int kConsumers = 2;
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
 inline constexpr int kTokenLoaders = 2 * kWarpSize;
 inline constexpr int kQueueLength = 8;
+// The stages of a piece that hold its results; see bulk_store.cuh.
+inline constexpr int kKeptStages = 2;
 inline constexpr int kSharedLimit = 227 * 1024;
 
 // The sizes of one kernel. `Operands` has the family, the 16-bit type of the results, and the weights' bits.
@@ -25,7 +28,12 @@ struct Tile : Operands {
   static constexpr int kTokens = shape_of(kFamily, kTactic).tokens;
   static constexpr int kSlabs = shape_of(kFamily, kTactic).slabs;
   static constexpr int kOwnSortSlots = shape_of(kFamily, kTactic).own_sort_slots();
-  static constexpr bool kQuantized = kFamily != Family::dense;
+  static constexpr bool kBulk = shape_of(kFamily, kTactic).bulk;
+  static constexpr bool kPaired = shape_of(kFamily, kTactic).paired;
+  static constexpr int kCluster = shape_of(kFamily, kTactic).cluster();
+  static constexpr bool kFused = kFamily == Family::fp8_fused;
+  // Whether the kernel runs the input passes, and loads their scales stage by stage.
+  static constexpr bool kQuantized = kFamily != Family::dense && !kFused;
 
   // The consumers that work on one tile, and its weight rows.
   static constexpr int kSharers = kTakeTurns ? 1 : kConsumers;
@@ -33,7 +41,7 @@ struct Tile : Operands {
   static constexpr int kRows = kSharers * kConsumerRows;
 
   // A stage holds the weights, then kSlabs slabs of a line for each token.
-  static constexpr int kInputBytes = kFamily == Family::fp8 ? 1 : 2;
+  static constexpr int kInputBytes = kFamily == Family::fp8 || kFused ? 1 : 2;
   static constexpr int kSlabDepth = kLineBytes / kInputBytes;
   static constexpr int kStageDepth = kSlabs * kSlabDepth;
   static constexpr int kWeightBytes = Operands::kBits == 4 ? kRows / 32 * kSlabs * Operands::kRecordBytes
@@ -45,15 +53,30 @@ struct Tile : Operands {
   // Beside it lie the tokens' scales and, for FP8 blocks, one for each 16 weight rows.
   static constexpr int kScaleBlocks = ceil_div(kStageDepth, kInputBlock);
   static constexpr int kScalesPerBlock = kTokens + (kFamily == Family::fp8 ? kRows / 16 : 0);
-  static constexpr int kStageScales = kQuantized ? kScaleBlocks * kScalesPerBlock : 1;
+  // The fused tactics load those of kScaleRun stages at once, with one for each 64 weight rows.
+  static constexpr int kRunScales = (kTokens + kRows / kBlockRows) * kScaleRun;
+  static constexpr int kStageScales = kFused       ? 2 * kRunScales
+                                      : kQuantized ? kScaleBlocks * kScalesPerBlock
+                                                   : 1;
 
   // Room for 16 tokens of fp32 sums or 32 of rounded ones, with their padding.
   static constexpr int kStagingBytes = 32 * (2 * kConsumerRows + kChunkBytes);
+  static constexpr int kOwnStagingBytes = kFused ? kTokens * sizeof(unsigned) : kBulk ? 16 : kStagingBytes;
   static constexpr int kStages =
-      (kSharedLimit - 1024 - kConsumers * kStagingBytes - sizeof(BlockSort<kOwnSortSlots>)) /
-      (kStageBytes + kStageScales * sizeof(float));
+      kBulk ? 4
+            : (kSharedLimit - 1024 - kConsumers * kStagingBytes - sizeof(BlockSort<kOwnSortSlots>)) /
+                  (kStageBytes + kStageScales * sizeof(float));
 
-  static __device__ int stages_of(const Gemm& gemm) { return ceil_div(gemm.depth, kStageDepth); }
+  static __device__ bool keeps_stages(int gemm) { return kBulk && (!kFused || gemm == 1); }
+  static __device__ int kept_slot(int next_slot, int consumer) {
+    return static_cast<unsigned>(next_slot + kStages - kKeptStages + consumer) % kStages;
+  }
+
+  // Stages past the depth hold zeros.
+  static __device__ int stages_of(const Gemm& gemm) {
+    const int stages = ceil_div(gemm.depth, kStageDepth);
+    return kBulk ? max(stages, kKeptStages) : stages;
+  }
 };
 
 // One token tile times one weight tile of a GEMM, or one piece of the pass before that GEMM.
@@ -72,7 +95,7 @@ template <typename Tile>
 struct SharedState {
   // The swizzle repeats every 1024 bytes.
   alignas(1024) unsigned char stages[Tile::kStages][Tile::kStageBytes];
-  alignas(16) unsigned char staging[kConsumers][Tile::kStagingBytes];
+  alignas(16) unsigned char staging[kConsumers][Tile::kOwnStagingBytes];
   alignas(16) float scales[Tile::kStages][Tile::kStageScales];
   Work queue[kQueueLength];
   BlockSort<Tile::kOwnSortSlots> sort;
@@ -84,21 +107,26 @@ struct SharedState {
   Barrier stored[kQueueLength];
   Barrier retired[kQueueLength];
   Barrier turn[kConsumers];
+  // The first block of a pair claims the tickets of both.
+  Barrier ticket_sent[kQueueLength];
+  unsigned tickets[kQueueLength];
+
+  static constexpr int kWarps = kWarpgroupThreads / kWarpSize;
 
   __device__ void init_barriers() {
-    constexpr int kWarps = kWarpgroupThreads / kWarpSize;
     const int index = threadIdx.x;
     if (index < Tile::kStages) {
       stage_full[index].init(1 + kTokenLoaders);
-      stage_empty[index].init(Tile::kSharers * kWarps);
+      stage_empty[index].init(Tile::kCluster * Tile::kSharers * kWarps);
     }
     if (index < kQueueLength) {
       announced[index].init(1);
       stored[index].init(kConsumers * kWarps);
       retired[index].init(1);
+      if constexpr (Tile::kPaired) ticket_sent[index].init(1);
     }
     if (index < kConsumers) turn[index].init(kWarps);
-    publish_barriers();
+    publish_to_tma();
   }
 
   [[nodiscard]] __device__ std::uint32_t weights_address(int stage) const {
@@ -106,6 +134,20 @@ struct SharedState {
   }
   [[nodiscard]] __device__ std::uint32_t tokens_address(int stage) const {
     return weights_address(stage) + Tile::kTokensOffset;
+  }
+
+  // Where the scales of a run lie, given its first stage. That place is next used two laps later.
+  [[nodiscard]] __device__ float* scale_run(const RingCursor<Tile::kStages>& stage) {
+    return scales[stage.slot] + stage.parity * Tile::kRunScales;
+  }
+
+  __device__ void release_for_consumers(int slot) {
+    if constexpr (Tile::kPaired) {
+      arrive_in(0, stage_empty[slot], kConsumers * kWarps);
+      arrive_in(1, stage_empty[slot], kConsumers * kWarps);
+    } else {
+      stage_empty[slot].arrive(kConsumers * kWarps);
+    }
   }
 
   // Calls visit(work, its place in the queue) for each piece that the block claims.
@@ -130,6 +172,8 @@ struct Piece {
   // Counted in tiles of one consumer's weight rows.
   int weight_tile;
   int consumer;
+  // It must not release its last kKeptStages stages.
+  bool keeps_stages;
 
   // Where its weight rows start within a stage's.
   [[nodiscard]] __device__ int first_row() const {
@@ -139,7 +183,22 @@ struct Piece {
     return block * kBlockRows + threadIdx.x % kWarpgroupThreads / kWarpSize * 16;
   }
   __device__ void wait_for_stage() const { shared.stage_full[stage.slot].wait(stage.parity); }
-  __device__ void release(int slot) const { shared.stage_empty[slot].arrive_once_per_warp(); }
+  __device__ void release(int slot) const {
+    if constexpr (Tile::kPaired) {
+      arrive_in_both(shared.stage_empty[slot]);
+    } else {
+      shared.stage_empty[slot].arrive_once_per_warp();
+    }
+  }
+  // After the main loop, and a sync of both consumers.
+  [[nodiscard]] __device__ std::uint32_t panel_address(int panel) const {
+    return shared.weights_address(Tile::kept_slot(stage.slot, consumer)) + panel * Tile::kSlabBytes;
+  }
+  // In a bulk tactic it follows GEMM 1's panel.
+  [[nodiscard]] __device__ unsigned char* staging() const {
+    if constexpr (Tile::kBulk) return shared.stages[Tile::kept_slot(stage.slot, consumer)] + Tile::kSlabBytes;
+    return shared.staging[consumer];
+  }
   // Once it has waited for its last stage.
   __device__ void end_turn() const {
     if constexpr (Tile::kTakeTurns) shared.turn[consumer ^ 1].arrive_once_per_warp();

@@ -8,6 +8,17 @@
 // what earlier tickets write, so whatever a block waits for is already in the hands of a running block.
 namespace moekit::cuda::sm90 {
 
+__device__ inline unsigned pieces_per_tile(const KernelArguments& arguments) {
+  return arguments.weight_tiles[0] + arguments.passes[1].pieces + arguments.weight_tiles[1];
+}
+
+// Each block of a pair needs only the rows of its own half of a tile.
+template <typename Tile>
+__device__ unsigned* own_progress(const KernelArguments& arguments) {
+  return arguments.progress + (Tile::kPaired ? cluster_rank() * arguments.tiles.capacity : 0);
+}
+
+template <typename Tile>
 class Schedule {
  public:
   __device__ Schedule(const KernelArguments& arguments, const TokenTiles& tiles)
@@ -19,17 +30,16 @@ class Schedule {
   [[nodiscard]] __device__ unsigned pass_pieces(int gemm) const {
     return arguments_.passes[gemm].pieces * (gemm == 0 ? 1 : token_tiles_);
   }
-  static __device__ unsigned pieces_per_tile(const KernelArguments& arguments) {
-    return arguments.weight_tiles[0] + arguments.passes[1].pieces + arguments.weight_tiles[1];
-  }
 
-  // Each block ends on one ticket past the last piece.
+  // Each cluster ends on one ticket past the last piece.
   [[nodiscard]] __device__ unsigned claim() const {
-    return count_around(arguments_.next_ticket, size() + gridDim.x);
+    if (Tile::kPaired && cluster_rank() == 1) return 0;
+    return count_around(arguments_.next_ticket, size() + gridDim.x / Tile::kCluster);
   }
 
   [[nodiscard]] __device__ Work operator[](unsigned ticket) const {
     if (ticket >= size()) return {.gemm = Work::kNone};
+    if (Tile::kBulk && arguments_.lag > 0) ticket = interleaved(ticket);
     const unsigned first_half = pass_pieces(0) + token_tiles_ * arguments_.weight_tiles[0];
     const int gemm = ticket < first_half ? 0 : 1;
     ticket -= gemm * first_half;
@@ -38,16 +48,44 @@ class Schedule {
     const TilePair pair =
         nth_tile_pair(is_pass ? ticket : ticket - pass_pieces(gemm), token_tiles_,
                       is_pass ? arguments_.passes[1].pieces : arguments_.weight_tiles[gemm], arguments_.band);
-    return {tiles_[pair.token_tile], gemm, is_pass, pair.token_tile, pair.weight_tile};
+    return {own_rows(tiles_[pair.token_tile]), gemm, is_pass, pair.token_tile, pair.weight_tile};
   }
 
  private:
+  // Between the first `lag` tiles of GEMM 1 and the end of its whole bands, the GEMMs alternate band by band.
+  [[nodiscard]] __device__ unsigned interleaved(unsigned ticket) const {
+    const unsigned lead = arguments_.lag * arguments_.weight_tiles[0];
+    if (ticket < lead || token_tiles_ <= arguments_.lag) return ticket;
+    const unsigned first = arguments_.band * arguments_.weight_tiles[0];
+    const unsigned second = arguments_.band * arguments_.weight_tiles[1];
+    const unsigned first_half = token_tiles_ * arguments_.weight_tiles[0];
+    const unsigned rounds = (token_tiles_ - arguments_.lag) / arguments_.band;
+    const unsigned round = min((ticket - lead) / (first + second), rounds);
+    // Its number if GEMM 2 had had only its earlier rounds.
+    const unsigned own = ticket - round * second;
+    const unsigned round_end = round < rounds ? lead + (round + 1) * first : first_half;
+    return own < round_end ? own : first_half + round * second + own - round_end;
+  }
+
+  [[nodiscard]] static __device__ TokenTile own_rows(TokenTile tile) {
+    if constexpr (Tile::kPaired) {
+      const int first_rows = min(tile.rows, round_up(ceil_div(tile.rows, 2), token_step(Tile::kFamily)));
+      const bool second = cluster_rank() == 1;
+      const int rows = second ? tile.rows - first_rows : first_rows;
+      // The weights are wanted once if the pair has all of the expert's rows.
+      return {tile.expert, tile.first_row + (second ? first_rows : 0), rows,
+              tile.expert_rows - tile.rows + rows};
+    }
+    return tile;
+  }
+
   const KernelArguments& arguments_;
   const TokenTile* tiles_;
   unsigned token_tiles_;
 };
 
 // Tells a warp when a GEMM's input is ready for a token tile. Each look covers 32 tiles, so few are needed.
+template <typename Tile>
 class InputWatcher {
  public:
   __device__ void wait_for(const KernelArguments& arguments, const Work& work, int token_tiles) {
@@ -62,8 +100,8 @@ class InputWatcher {
     while (arguments.progress != nullptr && !seen_ready(work.token_tile)) {
       first_ = work.token_tile;
       const int own = first_ + threadIdx.x % kWarpSize;
-      ready_ =
-          __ballot_sync(kWholeWarp, own < token_tiles && read_acquiring(arguments.progress + own) >= needed);
+      ready_ = __ballot_sync(
+          kWholeWarp, own < token_tiles && read_acquiring(own_progress<Tile>(arguments) + own) >= needed);
     }
     __syncwarp();
   }
@@ -77,27 +115,5 @@ class InputWatcher {
   int first_ = 0;
   unsigned ready_ = 0;
 };
-
-// One thread reports finished work to the other blocks, so that no consumer waits for a memory fence.
-// Pieces that nothing waits for count too, so that the last one returns each counter to zero.
-template <typename Tile>
-__device__ void report_progress(const KernelArguments& arguments, SharedState<Tile>& shared) {
-  const unsigned input_pieces = arguments.passes[0].pieces;
-  shared.for_each_work([&](const Work& work, const RingCursor<kQueueLength>& place) {
-    shared.stored[place.slot].wait(place.parity);
-    if (arguments.progress != nullptr) {
-      if (work.gemm == 0 || work.is_pass) release_writes();
-      if (work.gemm == 0 && work.is_pass) {
-        count_around(arguments.input_progress, input_pieces + gridDim.x);
-      } else {
-        count_around(arguments.progress + work.token_tile, Schedule::pieces_per_tile(arguments));
-      }
-    }
-    shared.retired[place.slot].arrive();
-  });
-  if (input_pieces == 0) return;
-  wait_for_count(arguments.input_progress, input_pieces);
-  count_around(arguments.input_progress, input_pieces + gridDim.x);
-}
 
 }  // namespace moekit::cuda::sm90

@@ -6,8 +6,9 @@
 
 namespace moekit::cuda::sm90 {
 
-enum Tactic : int { kStreamNarrow, kStream, kMedium, kWide };
-inline constexpr std::array<std::string_view, 4> kTacticNames = {"stream_narrow", "stream", "medium", "wide"};
+enum Tactic : int { kStreamNarrow, kStream, kMedium, kWide, kWidePair, kFused, kFusedPair };
+inline constexpr std::array<std::string_view, 7> kTacticNames = {
+    "stream_narrow", "stream", "medium", "wide", "wide_pair", "fused", "fused_pair"};
 
 // How the products are computed, which decides how many sums fit in the registers.
 enum class Family : std::uint8_t {
@@ -19,6 +20,8 @@ enum class Family : std::uint8_t {
   expanded,
   // Weights are expanded in registers. Each group is summed apart, then scaled and added.
   expanded_groups,
+  // As fp8, but with the tokens on wgmma's M side, and GEMM 1 quantising its own results.
+  fp8_fused,
 };
 
 // The sizes that make a tactic out of the one kernel in kernel.cuh.
@@ -34,19 +37,34 @@ struct Shape {
   int slabs = 0;
   // Token tiles that meet each weight tile together; see nth_tile_pair.
   int band = 0;
+  // TMA loads GEMM 2's tokens and stores its results.
+  bool bulk = false;
+  // Two blocks split a token tile of twice the size. Each loads half of the weights, for both.
+  bool paired = false;
 
   [[nodiscard]] constexpr bool exists() const { return blocks > 0; }
   [[nodiscard]] constexpr int half_rows() const { return blocks * 32; }
   [[nodiscard]] constexpr int weight_rows() const { return blocks * (take_turns ? 64 : 128); }
+  [[nodiscard]] constexpr int cluster() const { return paired ? 2 : 1; }
   // Up to this many slots, each block sorts them itself, which saves a launch.
   [[nodiscard]] constexpr int own_sort_slots() const { return tokens <= 32 ? 256 : 0; }
 };
 
+// An expert's rows are cut into tiles at multiples of this: a smaller difference would save nothing.
+constexpr int token_step(Family family) { return family == Family::fp8_fused ? 64 : 16; }
+
+constexpr Shape bulk_shape(int tokens, bool paired) {
+  return {.blocks = 2, .tokens = tokens, .slabs = 1, .band = 8, .bulk = true, .paired = paired};
+}
+
 constexpr Shape shape_of(Family family, int tactic) {
+  if (family == Family::fp8_fused) return tactic >= kFused ? bulk_shape(128, tactic == kFusedPair) : Shape{};
+  if (family == Family::dense && (tactic == kWide || tactic == kWidePair))
+    return bulk_shape(192, tactic == kWidePair);
   // clang-format off
   constexpr std::array<std::array<Shape, kTacticNames.size()>, 4> kShapes = {{
       // stream_narrow         stream                medium                wide
-      {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  160, 1, 4}, {2, false, 160, 1, 8}}},  // dense
+      {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  160, 1, 4}, {}}},                     // dense
       {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  112, 1, 4}, {2, false, 112, 1, 8}}},  // fp8
       {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {},                    {2, false, 160, 1, 8}}},  // expanded
       {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {2, false, 64,  2, 8}, {}}},                     // groups

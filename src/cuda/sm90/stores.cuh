@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/bulk_store.cuh"
 
 // The epilogues. A consumer's sums have weight rows where memory wants adjacent outputs, so both turn them
 // through a small staging buffer, a few tokens at a time.
@@ -19,7 +19,7 @@ __device__ void store_activated(const Gemm& gemm, const Piece<Tile>& piece, cons
   constexpr int kTokenBytes = Staged::kStride * sizeof(float);
   static_assert(kBatch * kTokenBytes <= Tile::kStagingBytes);
   const int thread = threadIdx.x % kWarpgroupThreads;
-  const unsigned char* staging = piece.shared.staging[piece.consumer];
+  const unsigned char* staging = piece.staging();
   std::uint32_t columns[2 * Tile::kBlocks];
 #pragma unroll
   for (int i = 0; i < 2 * Tile::kBlocks; ++i) {
@@ -85,7 +85,7 @@ __device__ __forceinline__ void store_rounded(const Gemm& gemm, const Piece<Tile
   constexpr int kTokensPerPass = kWarpgroupThreads / kLanesPerToken;
   static_assert(Tile::kTokens % kBatch == 0 && kBatch * kTokenBytes <= Tile::kStagingBytes);
   const int thread = threadIdx.x % kWarpgroupThreads;
-  const unsigned char* staging = piece.shared.staging[piece.consumer];
+  const unsigned char* staging = piece.staging();
   const int lane = thread % kWarpSize;
   const std::uint32_t matrix_row = shared_address(staging) + (lane / 16 * 8 + lane % 8) * kTokenBytes +
                                    (thread / kWarpSize * 16 + lane / 8 % 2 * 8) * sizeof(T);
@@ -133,10 +133,39 @@ __device__ __forceinline__ void store_rounded(const Gemm& gemm, const Piece<Tile
   }
 }
 
+// The same for a bulk tactic, which needs only a panel for each block.
+template <typename T, int kBlocks, typename Tile, typename Find>
+__device__ __forceinline__ void write_panels(const Piece<Tile>& piece, Find find) {
+  const int lane = threadIdx.x % kWarpSize;
+  const std::uint32_t own_row =
+      piece.panel_address(0) + swizzled(lane / 16 * 8 + lane % 8, piece.warp_row(0) / 8 + lane / 8 % 2);
+#pragma unroll
+  for (int token = 0; token < Tile::kTokens; token += 16) {
+    if (token % 32 == 0 && token >= piece.rows.tile.rows) break;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      float values[8];
+      find(block, token / 2, values);
+      stage_transposed(own_row + block * Tile::kSlabBytes + token * kLineBytes,
+                       {round_pair<T>(values[0], values[1]), round_pair<T>(values[2], values[3]),
+                        round_pair<T>(values[4], values[5]), round_pair<T>(values[6], values[7])});
+    }
+  }
+}
+
+template <typename T, int kBlocks, bool kSaves = false, typename Tile, typename Find>
+__device__ __forceinline__ void store_results(const Gemm& gemm, const Piece<Tile>& piece, Find find) {
+  if constexpr (Tile::kBulk && !kSaves) {
+    write_panels<T, kBlocks>(piece, find);
+  } else {
+    store_rounded<T, kBlocks, kSaves>(gemm, piece, find);
+  }
+}
+
 template <typename T, bool kSaves, typename Tile>
 __device__ __forceinline__ void store_sums(const Gemm& gemm, const Piece<Tile>& piece,
                                            const Sums<Tile>& sums) {
-  store_rounded<T, Tile::kBlocks, kSaves>(gemm, piece, [&](int block, int index, float(&values)[8]) {
+  store_results<T, Tile::kBlocks, kSaves>(gemm, piece, [&](int block, int index, float(&values)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = sums[block][index + i];
   });
@@ -155,20 +184,17 @@ __device__ void store_first(const Gemm& gemm, const Piece<Tile>& piece, Sums<Til
   if constexpr (Tile::kBlocks == 2) {
     const Activation& activation = gemm.activation;
     const bool clamps = activation.kind == Activation::Kind::clamped_swiglu;
-    if ((clamps || activation.kind == Activation::Kind::swiglu) && gemm.loads_two_matrices() &&
-        !gemm.weighs && gemm.taps.adapter_terms == nullptr) {
+    if (activates_in_registers(gemm)) {
       add_biases<true>(gemm, piece, sums);
       if (gemm.taps.saved != nullptr) store_sums<T, true>(gemm, piece, sums);
-      return store_rounded<T, 1>(gemm, piece, [&](int /*block*/, int index, float(&values)[8]) {
-        if (clamps) {
+      const auto store = [&](auto function) {
+        store_results<T, 1>(gemm, piece, [&](int /*block*/, int index, float(&values)[8]) {
 #pragma unroll
-          for (int i = 0; i < 8; ++i)
-            values[i] = clamped_swiglu(activation, sums[0][index + i], sums[1][index + i]);
-        } else {
-#pragma unroll
-          for (int i = 0; i < 8; ++i) values[i] = swiglu(sums[0][index + i], sums[1][index + i]);
-        }
-      });
+          for (int i = 0; i < 8; ++i) values[i] = function(sums[0][index + i], sums[1][index + i]);
+        });
+      };
+      if (clamps) return store([&](float g, float u) { return clamped_swiglu(activation, g, u); });
+      return store([](float g, float u) { return swiglu(g, u); });
     }
   }
   store_activated<T>(gemm, piece, sums);

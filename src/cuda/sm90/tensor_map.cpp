@@ -18,36 +18,50 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+// A box is one line of 128 bytes by `box_lines`.
+CUtensorMap make_map(const void* data, DType type, const std::array<cuuint64_t, 3>& sizes,
+                     const std::array<cuuint64_t, 2>& byte_strides, cuuint32_t box_lines) {
+  static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_encoder();
+  const std::array<cuuint32_t, 3> box = {static_cast<cuuint32_t>(128 / size_of(type)), box_lines, 1};
+  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, size_of(type) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
+             const_cast<void*>(data), sizes.data(), byte_strides.data(), box.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail<DeviceError>("CUDA failed while describing a tensor to TMA: error {}", static_cast<int>(status));
+  }
+  return map;
+}
+
 }  // namespace
 
 CUtensorMap weight_map(const Gemm& gemm, int half, int half_rows) {
-  static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_encoder();
   const Matrices& matrices = gemm.matrices_of_half(half);
   const bool transposed = gemm.layout != WeightLayout::rows;
   const auto rows = static_cast<cuuint64_t>(gemm.loaded_rows());
   const auto depth = static_cast<cuuint64_t>(gemm.depth);
   const cuuint64_t element_bytes = size_of(matrices.weight_type);
-  const auto line_elements = static_cast<cuuint32_t>(128 / element_bytes);
   const cuuint64_t line_stride =
       (transposed ? matrices.input_stride : matrices.output_stride) * element_bytes;
-
   // The expert is a dimension of its own, so that a box is clipped at the edges of its matrix.
-  const std::array<cuuint64_t, 3> sizes = {transposed ? rows : depth, transposed ? depth : rows,
-                                           static_cast<cuuint64_t>(gemm.experts)};
-  const std::array<cuuint64_t, 2> strides = {
-      line_stride, gemm.experts == 1 ? line_stride : matrices.expert_stride * element_bytes};
-  const std::array<cuuint32_t, 3> box = {line_elements, transposed ? line_elements : half_rows, 1};
-  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
-             const_cast<void*>(matrices.weight), sizes.data(), strides.data(), box.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    fail<DeviceError>("CUDA failed while describing the weights to TMA: error {}", static_cast<int>(status));
-  }
-  return map;
+  return make_map(
+      matrices.weight, matrices.weight_type,
+      {transposed ? rows : depth, transposed ? depth : rows, static_cast<cuuint64_t>(gemm.experts)},
+      {line_stride, gemm.experts == 1 ? line_stride : matrices.expert_stride * element_bytes},
+      transposed ? 128 / element_bytes : half_rows);
+}
+
+CUtensorMap tile_rows_map(const SortedRows& matrix, int box_rows) {
+  const auto columns = static_cast<cuuint64_t>(matrix.columns);
+  const cuuint64_t row_bytes = matrix.stride * size_of(matrix.type);
+  // No box reaches the rows before the matrix.
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(matrix.data) - kTileEdge * row_bytes;
+  return make_map(reinterpret_cast<const void*>(start),  // NOLINT(performance-no-int-to-ptr)
+                  matrix.type, {columns, kTileEdge, static_cast<cuuint64_t>(matrix.rows) + 1},
+                  {row_bytes, row_bytes}, box_rows);
 }
 
 }  // namespace moekit::cuda::sm90

@@ -3,6 +3,8 @@
 #include <cuda.h>
 
 #include "cuda/sm90/barriers.cuh"
+#include "cuda/sm90/tensor_map.h"
+#include "cuda/token_tiles.h"
 
 namespace moekit::cuda::sm90 {
 
@@ -32,6 +34,49 @@ __device__ inline void load_box(std::uint32_t destination, const CUtensorMap& ma
       "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address()), "l"(policy)
       : "memory");
 }
+
+// The same, into both blocks of a cluster, each with its own barrier.
+__device__ inline void load_box_for_both(std::uint32_t destination, const CUtensorMap& map, int3 corner,
+                                         Barrier& barrier, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(destination),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier.address()), "h"(std::uint16_t{3}),
+      "l"(policy)
+      : "memory");
+}
+
+__device__ inline void prefetch_box(const CUtensorMap& map, int3 corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(corner.x),
+               "r"(corner.y), "r"(corner.z)
+               : "memory");
+}
+
+// Where a box of a tile_rows_map starts, if it is to end with the tile's rows.
+__device__ inline int3 corner_in_tile(const TokenTile& tile, int column, int row) {
+  return {column, kTileEdge - tile.rows + row, tile.first_row + tile.rows};
+}
+
+__device__ inline void store_box(const CUtensorMap& map, int3 corner, std::uint32_t source,
+                                 std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
+          "l"(&map),
+      "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(source), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+template <int kPendingGroups>
+__device__ void wait_until_stores_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPendingGroups) : "memory");
+}
+
+__device__ inline void wait_until_stored() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Lets TMA read the global memory that this thread has seen written.
+__device__ inline void publish_global_to_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 __device__ inline void load_bytes(std::uint32_t destination, const void* source, int bytes, Barrier& barrier,
                                   std::uint64_t policy) {

@@ -14,8 +14,8 @@ class BoxSource {
       : maps_(arguments.maps[work.gemm].data()), expert_(work.tokens.expert) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      first_rows_[half] = arguments.gemms[work.gemm].first_row_of_half(work.part * Tile::kSharers + half / 2,
-                                                                       half % 2, kHalfRows);
+      first_rows_[half] = arguments.gemms[work.gemm].first_row_of_half(
+          work.part * Tile::kSharers + first_consumer() + half / 2, half % 2, kHalfRows);
     }
   }
 
@@ -25,19 +25,36 @@ class BoxSource {
     for (int box = 0; box < kHalves * kLines; ++box) {
       const int half = box / kLines;
       const int line = box % kLines;
-      const int input = step * Tile::kStageDepth + line * kLineDepth;
-      const int3 corner = Tile::kTransposed ? int3{first_rows_[half], input, expert_}
-                                            : int3{input, first_rows_[half], expert_};
-      load_box(destination + (line * Tile::kRows + half * kHalfRows) * kLineBytes, maps_[half % 2], corner,
-               full, policy);
+      const int3 corner = corner_of(step, box);
+      const int row = line * Tile::kRows + first_consumer() * Tile::kConsumerRows + half * kHalfRows;
+      if constexpr (Tile::kPaired) {
+        load_box_for_both(destination + row * kLineBytes, maps_[half % 2], corner, full, policy);
+      } else {
+        load_box(destination + row * kLineBytes, maps_[half % 2], corner, full, policy);
+      }
     }
   }
 
+  __device__ void prefetch(int step) const {
+#pragma unroll
+    for (int box = 0; box < kHalves * kLines; ++box)
+      prefetch_box(maps_[box / kLines % 2], corner_of(step, box));
+  }
+
  private:
+  [[nodiscard]] __device__ int3 corner_of(int step, int box) const {
+    const int row = first_rows_[box / kLines];
+    const int input = step * Tile::kStageDepth + box % kLines * kLineDepth;
+    return Tile::kTransposed ? int3{row, input, expert_} : int3{input, row, expert_};
+  }
+
   static constexpr int kHalfRows = Tile::kConsumerRows / 2;
-  static constexpr int kHalves = 2 * Tile::kSharers;
+  static constexpr int kHalves = 2 * Tile::kSharers / Tile::kCluster;
   static constexpr int kLineDepth = kLineBytes * 8 / Tile::kBits;
   static constexpr int kLines = Tile::kStageDepth / kLineDepth;
+
+  // Each block of a pair loads one consumer's weights.
+  static __device__ int first_consumer() { return Tile::kPaired ? cluster_rank() : 0; }
 
   const CUtensorMap* maps_;
   int expert_;
@@ -88,6 +105,20 @@ class RecordSource {
   std::uint32_t row_bytes_;
 };
 
+// The blocks share their ring, so the first is never a lap of the queue ahead.
+template <typename Tile>
+__device__ unsigned share_ticket(SharedState<Tile>& shared, const RingCursor<kQueueLength>& place,
+                                 unsigned ticket) {
+  Barrier& sent = shared.ticket_sent[place.slot];
+  if (cluster_rank() == 0) {
+    send_word(1, shared.tickets[place.slot], ticket, sent);
+    return ticket;
+  }
+  sent.arrive_expecting(sizeof(ticket));
+  sent.wait(place.parity);
+  return shared.tickets[place.slot];
+}
+
 // One thread claims work, announces it, and streams its weights. It never waits for a GEMM's input, so
 // weights keep flowing while that is being made.
 template <typename Tile>
@@ -95,10 +126,11 @@ __device__ void load_weights(const KernelArguments& arguments, const TokenTiles&
                              SharedState<Tile>& shared) {
   // Claiming this late keeps the blocks level, and still hides the claim's latency.
   constexpr int kClaimAheadStages = 3;
-  const Schedule schedule(arguments, tiles);
+  const Schedule<Tile> schedule(arguments, tiles);
   RingCursor<Tile::kStages> stage;
   unsigned ticket = schedule.claim();
   for (RingCursor<kQueueLength> place;; place.advance()) {
+    if constexpr (Tile::kPaired) ticket = share_ticket(shared, place, ticket);
     const Work work = schedule[ticket];
     shared.retired[place.slot].wait(place.parity ^ 1);
     shared.queue[place.slot] = work;
@@ -122,6 +154,20 @@ __device__ void load_weights(const KernelArguments& arguments, const TokenTiles&
       source.load(step, shared.weights_address(stage.slot), shared.stage_full[stage.slot], policy);
     }
   }
+}
+
+// Keeps memory busy while the sort runs. A wrong guess costs only that idle time.
+template <typename Tile>
+__device__ void prefetch_first_piece(const KernelArguments& arguments) {
+  if (arguments.early_stages == 0) return;
+  const Gemm& gemm = arguments.gemms[0];
+  const unsigned ticket = blockIdx.x / Tile::kCluster;
+  if (ticket >= gemm.experts * arguments.weight_tiles[0]) return;
+  const TilePair pair = nth_tile_pair(ticket, gemm.experts, arguments.weight_tiles[0], arguments.band);
+  const BoxSource<Tile> source(arguments, {.tokens = {.expert = pair.token_tile}, .part = pair.weight_tile});
+  const int steps = min(arguments.early_stages, Tile::stages_of(gemm));
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) source.prefetch(step);
 }
 
 }  // namespace moekit::cuda::sm90

@@ -1,0 +1,136 @@
+#include "cuda/sm90/layer_launch.h"
+
+#include <limits>
+
+#include "cuda/sm90/arguments.h"
+#include "cuda/sm90/tensor_map.h"
+
+namespace moekit::cuda::sm90 {
+namespace {
+
+// The two counters that every block uses have a cache line each.
+constexpr std::ptrdiff_t kLineCounters = 32;
+
+// From this width on, GEMM 1 reads each token many times, and an expert's weights outgrow L2.
+constexpr int kWideExpert = 2048;
+
+// The first pass gets a launch of its own, and GEMM 1's epilogue does the second.
+void fuse_passes(KernelArguments& arguments, const int* positions, void* stream) {
+  for (int index = 0; index < 2; ++index) {
+    InputPass& pass = arguments.passes.at(index);
+    pass.pieces = 0;
+    pass.scales_per_row = round_up(pass.scales_per_row, kScaleRun);
+    arguments.gemms.at(index).input_scales_per_row = pass.scales_per_row;
+  }
+  auto& [first, second] = arguments.gemms;
+  BlockPass work{.pass = arguments.passes[0], .values_stride = first.depth};
+  const std::int64_t row_floats = second.output_stride / 2;
+  if (first.width >= kWideExpert &&
+      arguments.slots.count * row_floats <= std::numeric_limits<std::uint32_t>::max()) {
+    // A gather slows the products by a sixth, so here it pays to write x once for each slot, and load it by
+    // TMA. Each row of GEMM 2's output has room for its own input and scales, and is free until they are
+    // used.
+    work.positions = positions;
+    work.top_k = arguments.slots.top_k;
+    first.input_row = InputRow::sorted;
+    first.input = work.pass.values = second.output;
+    first.input_stride = work.values_stride = 2 * second.output_stride;
+    first.input_scales = work.pass.scales = static_cast<float*>(second.output) + first.depth / sizeof(float);
+    first.input_scales_per_row = work.pass.scales_per_row = static_cast<int>(row_floats);
+  }
+  run_block_pass(work, stream);
+}
+
+void describe_tensors(const Shape& shape, KernelArguments& arguments) {
+  const int rows = arguments.slots.count;
+  for (int index = 0; index < 2; ++index) {
+    const Gemm& gemm = arguments.gemms.at(index);
+    if (gemm.width == 0 || is_four_bit(gemm.format)) continue;
+    auto& maps = arguments.maps.at(index);
+    maps[0] = weight_map(gemm, 0, shape.half_rows());
+    maps[1] = gemm.loads_two_matrices() ? weight_map(gemm, 1, shape.half_rows()) : maps[0];
+    if (!shape.bulk || gemm.input_row != InputRow::sorted) continue;
+    arguments.token_maps.at(index) =
+        tile_rows_map({gemm.input, gemm.input_type, rows, gemm.depth, gemm.input_stride}, shape.tokens);
+  }
+  if (!shape.bulk) return;
+  const Gemm& second = arguments.gemms[1];
+  arguments.result_map = tile_rows_map(
+      {second.output, second.output_type, rows, second.width, second.output_stride}, shape.tokens);
+}
+
+void choose_order(const Shape& shape, int clusters, KernelArguments& arguments) {
+  const Gemm& first = arguments.gemms[0];
+  const bool thin = first.width > 0 && first.width < kWideExpert;
+  // A thin expert's pieces all run at once, so a band would only part the tiles that share its weights.
+  arguments.band = shape.bulk && thin ? 2 / shape.cluster() : shape.band;
+  // Thin experts bind GEMM 2 by its writes and GEMM 1 by its products, so the two gain by running together.
+  if (shape.paired && thin && arguments.progress != nullptr)
+    arguments.lag = round_up(ceil_div(2 * clusters, arguments.weight_tiles[0]), arguments.band);
+  // About what memory delivers during a sort. With four slots an expert, nearly every guess is right.
+  constexpr int kEarlyRows = 1536;
+  if (arguments.weight_tiles[0] > 0 && arguments.slots.count >= 4 * first.experts)
+    arguments.early_stages = kEarlyRows / shape.weight_rows();
+}
+
+// For the first GEMM that the launch runs.
+void launch_family(const Launch& launch, Family family, const Gemm& gemm) {
+  const DType type = gemm.output_type;
+  if (family == Family::fp8) return launch_fp8(launch, type);
+  if (family == Family::fp8_fused) return launch_fp8_fused(launch, type);
+  switch (gemm.format) {
+    case Format::bf16:
+      return launch_bf16(launch, is_transposed(gemm.layout));
+    case Format::fp16:
+      return launch_fp16(launch, is_transposed(gemm.layout));
+    case Format::mxfp4:
+      return launch_mxfp4(launch, type, family);
+    case Format::nvfp4:
+      return launch_nvfp4(launch, type);
+    case Format::int4:
+      return launch_int4(launch, type);
+    case Format::int8:
+      return launch_int8(launch, type);
+    default:
+      return launch_e4m3(launch, type);
+  }
+}
+
+}  // namespace
+
+std::size_t counters_needed(int experts, std::int64_t most_slots) {
+  return 2 * (kLineCounters + most_token_tiles(experts, most_slots, kTileRowStep));
+}
+
+void launch_layer(const LayerGemms& work, const LaunchSetting& setting) {
+  const Shape shape = shape_of(setting.family, setting.tactic);
+  KernelArguments arguments{.gemms = work.gemms,
+                            .passes = work.passes,
+                            .slots = work.slots,
+                            .tiles = work.tiles,
+                            .next_ticket = setting.counters,
+                            .input_progress = setting.counters + kLineCounters};
+  if (setting.family == Family::fp8_fused) fuse_passes(arguments, work.positions, setting.stream);
+  describe_tensors(shape, arguments);
+  const auto launch = [&](int first_tiles, int second_tiles, const Gemm& gemm) {
+    arguments.weight_tiles = {first_tiles, second_tiles};
+    const std::int64_t pieces =
+        std::int64_t{work.tiles.capacity} * (first_tiles + second_tiles) + arguments.passes[0].pieces;
+    const auto clusters =
+        static_cast<int>(std::min<std::int64_t>(pieces, setting.multiprocessors / shape.cluster()));
+    choose_order(shape, clusters, arguments);
+    launch_family({arguments, setting.tactic, clusters * shape.cluster(), setting.stream}, setting.family,
+                  gemm);
+  };
+  const auto& [first, second] = work.gemms;
+  if (first.width == 0) return launch(0, second.weight_tiles(shape.weight_rows()), second);
+  if (is_transposed(first.layout) == is_transposed(second.layout)) {
+    arguments.progress = setting.counters + 2 * kLineCounters;
+    launch(first.weight_tiles(shape.weight_rows()), second.weight_tiles(shape.weight_rows()), first);
+  } else {
+    launch(first.weight_tiles(shape.weight_rows()), 0, first);
+    launch(0, second.weight_tiles(shape.weight_rows()), second);
+  }
+}
+
+}  // namespace moekit::cuda::sm90
