@@ -38,7 +38,8 @@ class BlockedProduct {
     Block block = block_at(0, 0);
     for (bool cold = true; block.inputs > 0; cold = false) {
       const Block next = block_after(block);
-      for (int pass = 0; pass < passes_; ++pass) run_pass({block, next, pass, cold});
+      const Block fetched = Tile::kFetchesFar && next.inputs > 0 ? block_after(next) : next;
+      for (int pass = 0; pass < passes_; ++pass) run_pass({block, fetched, pass, cold});
       block = next;
     }
     for (int token = 0; token < tokens_.count; ++token) Tile::finish(sums_ + token * kSumsStride, outputs);
@@ -57,6 +58,7 @@ class BlockedProduct {
 
   struct Pass {
     Block block;
+    // The block to prefetch.
     Block next;
     int index;
     // The block is the first, so nothing has prefetched it.

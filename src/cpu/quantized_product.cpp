@@ -100,8 +100,8 @@ class QuantizedProduct {
     pack_tokens(span);
     for (int row = 0; row < weights_.outputs; row += block_rows) {
       const ScaleReader::Block block = block_at(row);
-      const int rows_ahead = std::clamp(weights_.outputs - row - block_rows, 0, block_rows);
-      if (rows_ahead > 0) scales_.prefetch(block_at(row + block_rows));
+      // Prefetches run on past the last row, since the thread's next task most likely starts there.
+      scales_.prefetch({row + block.rows, block_rows, block.first_group, groups});
       const TileScales scales = scales_.read(block);
       for (int tile = 0, input = 0; input < span.inputs; ++tile, input += depth_) {
         const CodeTile codes{.tables = &tables_,
@@ -120,7 +120,7 @@ class QuantizedProduct {
           multiply_expanded(0, block, tile, codes.inputs);
           continue;
         }
-        run_first_pass(codes, block, rows_ahead, tile);
+        run_first_pass(codes, block, tile);
         if (tokens_.count > kTileTokens) multiply_expanded(kTileTokens, block, tile, codes.inputs);
       }
     }
@@ -167,13 +167,11 @@ class QuantizedProduct {
     }
   }
 
-  void run_first_pass(CodeTile codes, const ScaleReader::Block& block, int rows_ahead, int tile) {
+  void run_first_pass(CodeTile codes, const ScaleReader::Block& block, int tile) {
     const std::int64_t scale_bytes = is_float(weights_.projection.scales.dtype) ? sizeof(float) : 1;
     const std::int64_t scale_step = kTileRows * codes.scales.stride;
     for (int row = 0; row < block.rows; row += kTileRows) {
-      // With nothing left to fetch, it prefetches what it is reading.
-      codes.ahead = reinterpret_cast<std::uintptr_t>(codes.codes) +
-                    (row < rows_ahead ? block.rows * codes.row_stride : 0);
+      codes.ahead = reinterpret_cast<std::uintptr_t>(codes.codes) + block.rows * codes.row_stride;
       first_pass_(codes, panel_of(tile, 0), sums_ + block.first_row + row);
       if (row + kTileRows == block.rows) break;
       codes.codes += kTileRows * codes.row_stride;

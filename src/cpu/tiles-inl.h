@@ -63,6 +63,7 @@ struct DotTile {
   static constexpr int kMaxDepth = kDotDepth;
   static constexpr int kMaxBlockInputs = 4 * kMaxDepth;
   static constexpr int kBlockOutputs = 64;
+  static constexpr bool kFetchesFar = false;
 
   // A few tokens wait for memory, which is fastest over whole rows. More need their panel to stay in L1.
   static constexpr int block_inputs(int tokens, int depth) {
@@ -181,9 +182,13 @@ struct BroadcastTile {
   static constexpr int kMaxBlockInputs = kMaxDepth;
   static constexpr int kBlockOutputs = kMaxProductOutputs;
 
+  // Blocks are small and lie on many pages. A Xeon needs them whole and fetched two ahead, which slows a
+  // Zen 3.
+  static constexpr bool kFetchesFar = HWY_TARGET == HWY_AVX3;
+
   // Each input is a stream from memory. More of them at once spare many tokens the reloading of their sums.
   static constexpr int block_inputs(int tokens, int depth) {
-    return tokens <= 2 * kTileTokens ? std::min(16, depth) : depth;
+    return !kFetchesFar && tokens <= 2 * kTileTokens ? std::min(16, depth) : depth;
   }
 
   static HWY_INLINE void pack(const void* row, DType type, std::int64_t first, int count, float* to) {
