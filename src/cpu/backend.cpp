@@ -2,22 +2,30 @@
 
 #include "cpu/experts.h"
 #include "cpu/target.h"
+#include "cpu/vnni/product.h"
 
 namespace moekit::cpu {
 namespace {
 
 struct Tactic {
   std::string_view name;
-  Target target;
+  Method method;
   bool takes_any_strides;
+
+  [[nodiscard]] Refusal refusal(const LayerSpec& spec) const {
+    if (!method.vnni) return why_unavailable(method.target);
+    const Refusal unavailable = vnni::why_unavailable();
+    return unavailable ? unavailable : vnni::refusal(spec);
+  }
 };
 
 // Fastest first.
 const std::vector<Tactic>& all_tactics() {
   static const std::vector<Tactic> tactics = [] {
     std::vector<Tactic> list;
-    for (const Target target : all_targets()) list.push_back({name_of(target), target, false});
-    list.push_back({"strided", best_target(), true});
+    if (vnni::kIsBuilt) list.push_back({"avx512_vnni", {Target::avx512, true}, false});
+    for (const Target target : all_targets()) list.push_back({name_of(target), {target}, false});
+    list.push_back({"strided", {best_target()}, true});
     return list;
   }();
   return tactics;
@@ -36,6 +44,9 @@ class CpuExecutor final : public Executor {
     for (const Projection* projection : {&weights.gate, &weights.up, &weights.down}) {
       if (projection->packing != Packing::plain) return "the CPU reads weights in Packing::plain only";
     }
+    if (tactics_[tactic].method.vnni) {
+      if (const Refusal reason = vnni::refusal(weights, spec_->format)) return reason;
+    }
     if (tactics_[tactic].takes_any_strides || !has_strided_matrix(weights)) return std::nullopt;
     if (is_quantized(spec_->format)) {
       return "quantised weights need a stride of 1 along their inputs; cpu.strided takes any strides";
@@ -46,10 +57,14 @@ class CpuExecutor final : public Executor {
   [[nodiscard]] int preferred_tactic(const ExpertWeights& weights, const Batch& batch) const override {
     int tactic = 0;
     while (!tactics_[tactic].takes_any_strides &&
-           (why_unavailable(tactics_[tactic].target) || refusal(tactic, weights, batch))) {
+           (tactics_[tactic].refusal(spec_) || refusal(tactic, weights, batch))) {
       ++tactic;
     }
     return tactic;
+  }
+
+  [[nodiscard]] DType product_type(int tactic, const ExpertWeights& /*weights*/) const override {
+    return tactics_[tactic].method.vnni ? DType::int8 : DType::fp32;
   }
 
   void run(int tactic, const ExpertWeights& weights, const Batch& batch,
@@ -59,7 +74,7 @@ class CpuExecutor final : public Executor {
 
   void run(int tactic, const ExpertWeights& weights, const Batch& batch, const Execution& execution,
            const ExpertsHooks* hooks) const {
-    run_experts(tactics_[tactic].target, spec_, weights, batch, execution, hooks);
+    run_experts(tactics_[tactic].method, spec_, weights, batch, execution, hooks);
   }
 
  private:
@@ -77,9 +92,9 @@ class CpuBackend final : public Backend {
     return names;
   }
 
-  [[nodiscard]] std::optional<std::string> refusal(int tactic, const LayerSpec& /*spec*/,
+  [[nodiscard]] std::optional<std::string> refusal(int tactic, const LayerSpec& spec,
                                                    Device /*device*/) const override {
-    return std::optional<std::string>(why_unavailable(all_tactics()[tactic].target));
+    return std::optional<std::string>(all_tactics()[tactic].refusal(spec));
   }
 
   // Each sums in its own order, which its vectors' width decides.

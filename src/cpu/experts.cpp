@@ -8,7 +8,8 @@
 #include "cpu/inputs.h"
 #include "cpu/quantized_product.h"
 #include "cpu/sort.h"
-#include "cpu/tasks.h"
+#include "cpu/task_queue.h"
+#include "cpu/vnni/product.h"
 #include "layer/arena.h"
 #include "layer/integer.h"
 #include "layer/scalar.h"
@@ -17,8 +18,9 @@
 namespace moekit::cpu {
 namespace {
 
-// A row of sums holds the gate's, then the up projection's.
+// The gate and the up projection each get half of a task's sums: of every row, or of the rows.
 constexpr int kMaxInterWidth = kMaxProductOutputs / 2;
+constexpr int kHalfOfRows = kMaxProductTokens / 2;
 constexpr int kCombineWidth = 1024;
 
 struct Workspace {
@@ -57,10 +59,11 @@ std::optional<TensorView> interleaved_gate_up(const ExpertWeights& weights) {
 
 class ExpertsRun {
  public:
-  ExpertsRun(Target target, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
+  ExpertsRun(Method method, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
              const Workspace& workspace, const ExpertsHooks* hooks)
-      : target_(target),
-        kernels_(row_kernels(target)),
+      : target_(method.target),
+        uses_vnni_(method.vnni),
+        kernels_(row_kernels(target_)),
         spec_(spec),
         weights_(weights),
         interleaved_(interleaved_gate_up(weights)),
@@ -68,23 +71,25 @@ class ExpertsRun {
         workspace_(workspace),
         hooks_(hooks) {}
 
-  void run(int threads) const {
+  void run(int threads) {
     const std::int64_t groups = sort_into_groups();
     end_stage("sort");
-    const TaskGrid up_tasks(groups, spec_->inter,
-                            Matrix::of(interleaved_.value_or(weights_.up.weight)).layout, kMaxInterWidth,
-                            threads);
-    const TaskGrid down_tasks(groups, spec_->hidden, Matrix::of(weights_.down.weight).layout,
-                              kMaxProductOutputs, threads);
+    // [in, out] weights stream faster in wider tasks, for which small groups leave room in the sums.
+    const Layout up_layout = Matrix::of(interleaved_.value_or(weights_.up.weight)).layout;
+    const bool wide = up_layout == Layout::outputs_adjacent && !interleaved_ &&
+                      std::all_of(workspace_.groups, workspace_.groups + groups,
+                                  [](const RowGroup& group) { return group.rows <= kHalfOfRows; });
+    up_offset_ = wide ? kHalfOfRows * kSumsStride : kMaxInterWidth;
+    TaskQueue up_tasks(groups, spec_->inter, up_layout, wide ? kMaxProductOutputs : kMaxInterWidth, threads);
+    TaskQueue down_tasks(groups, spec_->hidden, Matrix::of(weights_.down.weight).layout, kMaxProductOutputs,
+                         threads);
     const std::int64_t stripes = ceil_div(spec_->hidden, kCombineWidth);
 #pragma omp parallel num_threads(threads)
     {
-#pragma omp for schedule(dynamic)
-      for (std::int64_t index = 0; index < up_tasks.size(); ++index) project_up(up_tasks[index]);
+      run_gemm(up_tasks, &ExpertsRun::project_up);
       end_stage("gemm 1");
       if (hooks_ != nullptr) hooks_->between_gemms(workspace_.activations);
-#pragma omp for schedule(dynamic)
-      for (std::int64_t index = 0; index < down_tasks.size(); ++index) project_down(down_tasks[index]);
+      run_gemm(down_tasks, &ExpertsRun::project_down);
       end_stage("gemm 2");
 #pragma omp for schedule(static) nowait
       for (std::int64_t index = 0; index < batch_.tokens() * stripes; ++index) {
@@ -95,6 +100,24 @@ class ExpertsRun {
   }
 
  private:
+  // The multiplier is null unless the run uses it.
+  using Project = void (ExpertsRun::*)(const Task& task, vnni::Multiplier* multiplier) const;
+
+  void run_gemm(TaskQueue& tasks, Project project) const {
+    if (uses_vnni_) {
+      drain_with_vnni(tasks, project);
+    } else {
+      tasks.drain([&](const Task& task) { (this->*project)(task, nullptr); });
+    }
+#pragma omp barrier
+  }
+
+  // Kept apart, so that other runs need no stack for a multiplier.
+  [[gnu::noinline]] void drain_with_vnni(TaskQueue& tasks, Project project) const {
+    vnni::Multiplier multiplier;
+    tasks.drain([&](const Task& task) { (this->*project)(task, &multiplier); });
+  }
+
   // Returns the number of groups. A busy expert gets several, of nearly equal size.
   [[nodiscard]] std::int64_t sort_into_groups() const {
     const std::int64_t slots = batch_.tokens() * spec_->top_k;
@@ -119,7 +142,7 @@ class ExpertsRun {
     return load_float(address(batch_.topk_weights, token), batch_.topk_weights.dtype, choice);
   }
 
-  void project_up(const Task& task) const {
+  void project_up(const Task& task, vnni::Multiplier* multiplier) const {
     const RowGroup& group = workspace_.groups[task.group];
     const std::int32_t* slots = workspace_.slots + group.first_row;
     const bool gated = spec_->activation.gated();
@@ -137,12 +160,12 @@ class ExpertsRun {
                    .slice(2 * task.first_output, std::int64_t{2} * task.outputs),
                tokens, sums.row(0));
     } else {
-      if (gated) multiply_part(weights_.gate, spec_->hidden, task, tokens, sums.row(0));
-      multiply_part(weights_.up, spec_->hidden, task, tokens, sums.row(0) + kMaxInterWidth);
+      if (gated) multiply_part(multiplier, weights_.gate, spec_->hidden, task, tokens, sums.row(0));
+      multiply_part(multiplier, weights_.up, spec_->hidden, task, tokens, sums.row(0) + up_offset_);
     }
     if (hooks_ != nullptr) {
       const int step = interleaved_ ? 2 : 1;
-      hooks_->add_to_gate_up(group, task, sums, {0, step}, {interleaved_ ? 1 : kMaxInterWidth, step});
+      hooks_->add_to_gate_up(group, task, sums, {0, step}, {interleaved_ ? 1 : up_offset_, step});
     }
 
     const Bias gate_bias(weights_.gate.bias, group.expert, task);
@@ -150,7 +173,7 @@ class ExpertsRun {
     alignas(64) std::array<float, kMaxInterWidth> odd_sums;
     for (int row = 0; row < group.rows; ++row) {
       float* gate = sums.row(row);
-      float* up = interleaved_ ? odd_sums.data() : gate + kMaxInterWidth;
+      float* up = interleaved_ ? odd_sums.data() : gate + up_offset_;
       if (interleaved_) kernels_.split_pairs(gate, task.outputs, gate, up);
       if (spec_->weight_on_input) {
         const float weight = routing_weight(slots[row] / spec_->top_k, slots[row] % spec_->top_k);
@@ -167,7 +190,7 @@ class ExpertsRun {
     }
   }
 
-  void project_down(const Task& task) const {
+  void project_down(const Task& task, vnni::Multiplier* multiplier) const {
     const RowGroup& group = workspace_.groups[task.group];
     TokenRows tokens{.dtype = workspace_.activations.dtype, .count = group.rows};
     for (int row = 0; row < group.rows; ++row)
@@ -177,7 +200,7 @@ class ExpertsRun {
     read_through(reader, {spec_->input_format, weights_.down_input, group.expert, spec_->inter}, tokens);
 
     Sums sums;
-    multiply_part(weights_.down, spec_->inter, task, tokens, sums.row(0));
+    multiply_part(multiplier, weights_.down, spec_->inter, task, tokens, sums.row(0));
     if (hooks_ != nullptr) hooks_->add_to_down(group, task, sums);
 
     const Bias bias(weights_.down.bias, group.expert, task);
@@ -196,13 +219,16 @@ class ExpertsRun {
       tokens.reader = &reader.emplace(target_, rule, tokens);
   }
 
-  void multiply_part(const Projection& projection, int inputs, const Task& task, const TokenRows& tokens,
-                     float* sums) const {
+  void multiply_part(vnni::Multiplier* multiplier, const Projection& projection, int inputs, const Task& task,
+                     const TokenRows& tokens, float* sums) const {
     const std::int64_t expert = workspace_.groups[task.group].expert;
     if (is_quantized(weights_)) {
-      multiply(target_,
-               QuantizedMatrix{spec_->format, projection, expert, task.first_output, task.outputs, inputs},
-               tokens, sums);
+      const QuantizedMatrix matrix{spec_->format,     projection,   expert,
+                                   task.first_output, task.outputs, inputs};
+      if constexpr (vnni::kIsBuilt) {
+        if (multiplier != nullptr) return multiplier->multiply(matrix, tokens, sums);
+      }
+      multiply(target_, matrix, tokens, sums);
     } else {
       multiply(target_, Matrix::of(projection.weight, expert).slice(task.first_output, task.outputs), tokens,
                sums);
@@ -235,6 +261,7 @@ class ExpertsRun {
   }
 
   Target target_;
+  bool uses_vnni_;
   const RowKernels& kernels_;
   const LayerSpec& spec_;
   const ExpertWeights& weights_;
@@ -242,6 +269,8 @@ class ExpertsRun {
   const Batch& batch_;
   const Workspace& workspace_;
   const ExpertsHooks* hooks_;
+  // From a sum of the gate to that of the up projection, unless they are interleaved.
+  int up_offset_ = 0;
 };
 
 bool is_strided(const TensorView& weight) {
@@ -264,11 +293,11 @@ bool has_strided_matrix(const ExpertWeights& weights) {
   return is_strided(weights.gate.weight) || is_strided(weights.up.weight);
 }
 
-void run_experts(Target target, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
+void run_experts(Method method, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
                  const Execution& execution, const ExpertsHooks* hooks) {
   Arena arena(execution.workspace);
   const Workspace workspace(arena, spec, batch.tokens());
-  ExpertsRun(target, spec, weights, batch, workspace, hooks).run(thread_count(execution));
+  ExpertsRun(method, spec, weights, batch, workspace, hooks).run(thread_count(execution));
 }
 
 }  // namespace moekit::cpu

@@ -19,8 +19,15 @@ std::size_t experts_workspace_bytes(const LayerSpec& spec, std::int64_t tokens);
 // Whether some matrix has Layout::strided.
 bool has_strided_matrix(const ExpertWeights& weights);
 
+// The kernels that a run uses.
+struct Method {
+  Target target;
+  // The products are those of vnni/product.h, which must not refuse the layer or its weights.
+  bool vnni = false;
+};
+
 // `hooks` may be null.
-void run_experts(Target target, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
+void run_experts(Method method, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
                  const Execution& execution, const ExpertsHooks* hooks);
 
 }  // namespace moekit::cpu

@@ -13,16 +13,21 @@ ScaleReader::ScaleReader(Target target, const QuantizedMatrix& weights)
 }
 
 TileScales ScaleReader::read(const Block& block) {
+  TileScales result = read_as_stored(block);
+  if (const DType type = weights_.projection.scales.dtype; size_of(type) == 2) {
+    kernels_.widen(result.values, type, 0, block.rows * block.groups, floats_.data());
+    result.values = floats_.data();
+  }
+  return result;
+}
+
+TileScales ScaleReader::read_as_stored(const Block& block) {
   const TensorView& scales = weights_.projection.scales;
   const TensorView& zero_points = weights_.projection.zero_points;
   if (!is_float(scales.dtype) && scales.strides[2] == 1) {
     return {start_of(scales, block, 0), nullptr, scales.strides[1]};
   }
   TileScales result{adjacent(scales, block, gathered_.data()), zero_points_.data(), block.groups};
-  if (size_of(scales.dtype) == 2) {
-    kernels_.widen(result.values, scales.dtype, 0, block.rows * block.groups, floats_.data());
-    result.values = floats_.data();
-  }
   if (zero_points.given()) {
     result.zero_points = static_cast<const std::uint8_t*>(adjacent(zero_points, block, zero_points_.data()));
   }

@@ -29,6 +29,8 @@ class ScaleReader {
 
   // Valid until the next call.
   TileScales read(const Block& block);
+  // The same, with 16-bit floats left as they are.
+  TileScales read_as_stored(const Block& block);
   void prefetch(const Block& block) const;
 
  private:

@@ -10,6 +10,7 @@
 #include "cpu/fenced_bytes.h"
 #include "cpu/quantized_product.h"
 #include "cpu/targets_here.h"
+#include "cpu/vnni/product.h"
 #include "layer/codecs.h"
 #include "layer/noise.h"
 #include "layer/projection.h"
@@ -82,28 +83,36 @@ std::vector<Format> quantized_formats() {
 std::string fault_in_quantized_product(const QuantizedCase& setup) {
   FencedTensors tensors;
   const Projection projection = draw_projection(setup, tensors);
-  const TensorView x = tensors.draw(DType::fp32, setup.tokens, setup.inputs, false, small_integer);
-  cpu::TokenRows tokens{.dtype = DType::fp32, .count = setup.tokens};
+  const TensorView x =
+      tensors.draw(setup.vnni ? DType::bf16 : DType::fp32, setup.tokens, setup.inputs, false, small_integer);
+  cpu::TokenRows tokens{.dtype = x.dtype, .count = setup.tokens};
   for (int token = 0; token < setup.tokens; ++token) tokens.rows[token] = cpu::address(x, 0, token);
 
   // A task seldom starts at the first output.
-  const int first = setup.outputs / 8;
+  const int first = setup.vnni ? setup.outputs % cpu::vnni::kRows : setup.outputs / 8;
+  std::vector<float> inputs(x.elements());
+  for (std::int64_t index = 0; index < x.elements(); ++index)
+    inputs[index] = load_float(x.data, x.dtype, index);
   std::vector<double> expected;
   std::vector<double> row(setup.inputs);
   for (int output = first; output < setup.outputs; ++output) {
     reference::decode_row(setup.format, projection, output, row);
     for (int token = 0; token < setup.tokens; ++token) {
       expected.push_back(
-          std::inner_product(row.begin(), row.end(), static_cast<const float*>(tokens.rows[token]), 0.0));
+          std::inner_product(row.begin(), row.end(), inputs.begin() + token * std::ssize(row), 0.0));
     }
   }
 
   const auto sums = std::make_unique<cpu::Sums>();
-  for (const cpu::Target target : targets_here()) {
+  for (const cpu::Target target : setup.vnni ? std::vector{cpu::Target::avx512} : targets_here()) {
     sums->values.fill(std::numeric_limits<float>::quiet_NaN());
-    multiply(target,
-             cpu::QuantizedMatrix{setup.format, projection, 0, first, setup.outputs - first, setup.inputs},
-             tokens, sums->row(0));
+    const cpu::QuantizedMatrix matrix{setup.format,          projection,  0, first,
+                                      setup.outputs - first, setup.inputs};
+    if (!setup.vnni) {
+      multiply(target, matrix, tokens, sums->row(0));
+    } else if constexpr (cpu::vnni::kIsBuilt) {
+      std::make_unique<cpu::vnni::Multiplier>()->multiply(matrix, tokens, sums->row(0));
+    }
     for (int index = 0; index < std::ssize(expected); ++index) {
       const int token = index % setup.tokens;
       const int output = index / setup.tokens;

@@ -18,6 +18,8 @@ struct QuantizedCase {
   std::optional<ScaleGrid> grid{};
   bool transposed_codes = false;
   bool transposed_scales = false;
+  // Runs those kernels in place of every target's.
+  bool vnni = false;
 };
 
 std::vector<Format> quantized_formats();

@@ -5,6 +5,7 @@
 
 #include "cpu/exact_product.h"
 #include "cpu/exact_quantized_product.h"
+#include "cpu/vnni/product.h"
 
 namespace moekit::test {
 namespace {
@@ -52,6 +53,23 @@ TEST(ProductProperty, AnyQuantisedShapeAndGridGivesExactSums) {
       const int unit = *rc::gen::element(1, 32);
       grid.columns = unit * up_to(unit == 1 ? 70 : 5);
       grid.column_offset = unit * (up_to(grid.columns / unit) - 1);
+    }
+    RC_ASSERT(fault_in_quantized_product(setup) == "");
+  });
+}
+
+TEST(ProductProperty, AnyShapeThatVnniTakesGivesExactSums) {
+  if (const auto reason = cpu::vnni::why_unavailable()) GTEST_SKIP() << *reason;
+  expect_to_hold([] {
+    QuantizedCase setup{.format = *rc::gen::element(Format::mxfp4, Format::nvfp4, Format::int4),
+                        .tokens = up_to(*rc::gen::element(2, cpu::kMaxProductTokens)),
+                        .outputs = cpu::vnni::kRows + up_to(40),
+                        .inputs = cpu::vnni::kStep * up_to(*rc::gen::element(4, 70)),
+                        .transposed_scales = *rc::gen::arbitrary<bool>(),
+                        .vnni = true};
+    if (setup.format == Format::int4) {
+      const int blocks = up_to(5);
+      setup.grid = ScaleGrid{1, 32 * blocks, 0, 32 * (up_to(blocks) - 1)};
     }
     RC_ASSERT(fault_in_quantized_product(setup) == "");
   });

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "cpu/product.h"
+
+// 4-bit weights times bf16 tokens with AVX-512's 8-bit dot products, which take 64 weights at once.
+// No input is rounded. The 64 inputs of a step are written as integers of three bytes, times a power of two
+// that they share. The few that this cannot hold exactly are left over, and multiplied in fp32.
+namespace moekit::cpu::vnni {
+
+#ifdef __x86_64__
+inline constexpr bool kIsBuilt = true;
+#else
+inline constexpr bool kIsBuilt = false;
+#endif
+
+// A vector's lanes are this many rows of weights.
+inline constexpr int kRows = 16;
+inline constexpr int kStep = 64;
+inline constexpr int kStepBytes = kStep / 2;
+// A dot product takes four inputs: the even or the odd ones of eight.
+inline constexpr int kQuads = kStep / 4;
+inline constexpr int kDigits = 3;
+// The most scales that a row has in a step.
+inline constexpr int kMaxBlocks = 4;
+
+// What a format's nibbles stand for: (levels[nibble] − offset)·unit.
+struct Levels {
+  std::array<std::uint8_t, 16> levels;
+  int offset;
+  float unit;
+  // The inputs that share a scale in any grid: 16 or 32.
+  int block;
+};
+
+// One token's inputs of one step.
+struct SplitStep {
+  // Four signed bytes each, lowest digit first.
+  std::array<std::array<std::int32_t, kDigits>, kQuads> digits;
+  // −offset·Σ integers for each 16 inputs, over the block that holds them.
+  std::array<std::int32_t, kMaxBlocks> corrections;
+  // Bit 4·quad + byte is set for an input that is left over. Its digits are zero.
+  std::uint64_t leftovers;
+  // What 1 stands for, times the levels' unit.
+  float unit;
+};
+
+// A float for each row.
+struct alignas(kCacheLine) Column {
+  std::array<float, kRows> rows;
+};
+
+// kRows rows of codes, by some steps.
+struct Tile {
+  const Levels* levels;
+  const std::uint8_t* codes;
+  std::int64_t row_stride;
+  int steps;
+  // By group. Zero points are given as the offset less each of them, or are null.
+  const Column* scales;
+  const Column* zero_points;
+  // The group of each block.
+  const std::int16_t* groups;
+  const TokenRows* tokens;
+  std::int64_t first_input;
+  // [steps, tokens]
+  const SplitStep* split;
+  // For each step, a bit for each token that has leftovers.
+  const std::uint64_t* unfinished;
+  // Where the codes of a later tile start. An integer, since that tile may reach past the tensor.
+  std::uintptr_t ahead;
+};
+
+// Fills `split` and `unfinished` as a Tile takes them.
+void split_tokens(const Levels& levels, const TokenRows& tokens, std::int64_t first_input, int steps,
+                  SplitStep* split, std::uint64_t* unfinished);
+
+// Turns kRows rows of scales into columns, of which it writes up to a multiple of 4. Those of fp8_e4m3 come
+// out 256 times too small. The type uint8 stands for zero points.
+void to_columns(const void* values, DType type, std::int64_t row_stride, int groups, Column* columns);
+
+// Adds the tile's products to `sums`, whose tokens are kSumsStride apart.
+void multiply_tile(const Tile& tile, float* sums);
+
+}  // namespace moekit::cpu::vnni

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "cpu/quantized_product.h"
+#include "cpu/vnni/kernels.h"
+#include "moekit/spec.h"
+
+namespace moekit::cpu::vnni {
+
+// Each says why these kernels cannot run, or gives nothing.
+std::optional<std::string_view> why_unavailable();
+std::optional<std::string_view> refusal(const LayerSpec& spec);
+std::optional<std::string_view> refusal(const ExpertWeights& weights, Format format);
+
+// One thread's products in one format. It keeps the tokens that it split last for the next product, so their
+// values must not change while it lives.
+class Multiplier {
+ public:
+  static constexpr int kMaxSpanSteps = 64;
+
+  // As cpu::multiply, for a multiple of kRows outputs of weights that are not refused.
+  void multiply(const QuantizedMatrix& weights, const TokenRows& tokens, float* sums);
+
+ private:
+  static constexpr int kCapacity = 768;
+
+  void split(const Levels& levels, const TokenRows& tokens, std::int64_t first_input, int steps);
+
+  std::array<SplitStep, kCapacity> split_;
+  std::array<std::uint64_t, kMaxSpanSteps> unfinished_;
+  // What these hold.
+  TokenRows tokens_;
+  std::int64_t first_input_ = 0;
+  int steps_ = 0;
+};
+
+}  // namespace moekit::cpu::vnni
