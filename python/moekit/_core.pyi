@@ -39,6 +39,20 @@ class TrainingCall:
         /,
     ) -> None: ...
 
+def flops(
+    name: str,
+    text: str | None,
+    lengths: list[int],
+    batch: int,
+    mtp: bool,
+    lora_rank: int | None,
+    moe_rank_scaling: bool,
+    lora_targets: list[str],
+    step_time: float | None,
+    devices: int,
+    gpu: str,
+    peak_tflops: float | None,
+) -> str: ...
 def prepare_experts(*operator_arguments: object) -> tuple[ExpertsCall, Tensor]: ...
 def are_plain(arguments: tuple[object, ...], grad_enabled: bool, /) -> bool: ...
 def last_kernel() -> str | None: ...
