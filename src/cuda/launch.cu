@@ -3,6 +3,8 @@
 #include <array>
 #include <atomic>
 #include <limits>
+#include <map>
+#include <mutex>
 #include <vector>
 
 #include "cuda/api.h"
@@ -13,6 +15,20 @@ namespace moekit::cuda {
 namespace {
 
 __global__ void probe_kernel() {}
+
+// The driver is asked once, since an eager call's host time is mostly calls of the driver.
+void allow_shared_bytes(const void* kernel, std::size_t bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, std::size_t> allowed;
+  int index = 0;
+  check(cudaGetDevice(&index), "finding the current GPU");
+  const std::scoped_lock lock(mutex);
+  std::size_t& most = allowed[{index, kernel}];
+  if (bytes <= most) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
+        "reserving shared memory");
+  most = bytes;
+}
 
 }  // namespace
 
@@ -33,11 +49,7 @@ void launch_chained(const void* kernel, const LaunchShape& shape, const void* ar
     throw Unsupported("a kernel would need more than 2^31 blocks; use a smaller chunk_tokens");
   }
   constexpr std::size_t kDefaultSharedLimit = 48 * 1024;
-  if (shape.shared_bytes > kDefaultSharedLimit) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(shape.shared_bytes)),
-          "reserving shared memory");
-  }
+  if (shape.shared_bytes > kDefaultSharedLimit) allow_shared_bytes(kernel, shape.shared_bytes);
   std::array<cudaLaunchAttribute, 2> attributes{};
   auto& [overlap, cluster] = attributes;
   cluster.id = cudaLaunchAttributeClusterDimension;
@@ -45,14 +57,13 @@ void launch_chained(const void* kernel, const LaunchShape& shape, const void* ar
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   // The compute_80 code cannot wait for its predecessor, so it must not start early.
+  const unsigned used = (runs_sm90_code() ? 1 : 0) + (shape.cluster > 1 ? 1 : 0);
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(shape.blocks)),
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(stream),
                                   .attrs = attributes.data(),
-                                  .numAttrs = shape.cluster > 1  ? 2U
-                                              : runs_sm90_code() ? 1U
-                                                                 : 0U};
+                                  .numAttrs = used};
   void* pointers[] = {const_cast<void*>(arguments)};
   check(cudaLaunchKernelExC(&config, kernel, pointers), "launching a kernel");
 }

@@ -55,6 +55,14 @@ TEST_P(ManyTokens, Fp8BlocksOfWideExperts) {
   check(setup.in(kFp8Blocks));
 }
 
+// TMA faults on a tensor that starts in unmapped memory, whatever it reads. These rows are long enough to put
+// a start that lies some hundred rows early outside the workspace's own allocation.
+TEST_P(ManyTokens, AWorkspaceWithNothingBeforeIt) {
+  check({.layer = {.experts = 1, .top_k = 1, .hidden = 8, .inter = 32768},
+         .tokens = 64,
+         .fence = Fence::allocation});
+}
+
 MOEKIT_TEST_ON_EVERY_DEVICE(ManyTokens);
 
 }  // namespace

@@ -26,8 +26,8 @@ struct KernelArguments {
   int band = 0;
   // If not 0, GEMM 2 takes turns with GEMM 1, this many token tiles behind it: a multiple of the band.
   int lag = 0;
-  // The stages that each block asks for while the sort runs, guessing that each expert has one tile.
-  int early_stages = 0;
+  // Nearly every expert will have tokens, so blocks can ask for weights before the sort has ended.
+  bool prefetches = false;
 
   // These counters are zero between launches.
   unsigned* next_ticket = nullptr;

@@ -114,9 +114,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else {
     __syncthreads();
   }
-  if constexpr (Tile::kBits > 4 && Tile::kOwnSortSlots == 0) {
-    if (threadIdx.x < kWarpSize && is_elected()) prefetch_first_piece<Tile>(arguments);
-  }
+  if (arguments.prefetches && threadIdx.x < kWarpSize && is_elected()) prefetch_first_piece<Tile>(arguments);
   wait_for_previous_kernel();
   TokenTiles tiles = arguments.tiles;
   if constexpr (Tile::kOwnSortSlots > 0) {

@@ -67,10 +67,8 @@ void choose_order(const Shape& shape, int clusters, KernelArguments& arguments) 
   // Thin experts bind GEMM 2 by its writes and GEMM 1 by its products, so the two gain by running together.
   if (shape.paired && thin && arguments.progress != nullptr)
     arguments.lag = round_up(ceil_div(2 * clusters, arguments.weight_tiles[0]), arguments.band);
-  // About what memory delivers during a sort. With four slots an expert, nearly every guess is right.
-  constexpr int kEarlyRows = 1536;
-  if (arguments.weight_tiles[0] > 0 && arguments.slots.count >= 4 * first.experts)
-    arguments.early_stages = kEarlyRows / shape.weight_rows();
+  arguments.prefetches = arguments.tiles.tiles != nullptr && arguments.weight_tiles[0] > 0 &&
+                         arguments.slots.count >= 2 * first.experts;
 }
 
 // For the first GEMM that the launch runs.

@@ -19,17 +19,17 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }
 
 // A box is one line of 128 bytes by `box_lines`.
-CUtensorMap make_map(const void* data, DType type, const std::array<cuuint64_t, 3>& sizes,
-                     const std::array<cuuint64_t, 2>& byte_strides, cuuint32_t box_lines) {
+CUtensorMap make_map(const void* data, DType type, std::initializer_list<cuuint64_t> sizes,
+                     std::initializer_list<cuuint64_t> byte_strides, cuuint32_t box_lines) {
   static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_encoder();
-  const std::array<cuuint32_t, 3> box = {static_cast<cuuint32_t>(128 / size_of(type)), box_lines, 1};
-  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  const std::array<cuuint32_t, 4> box = {static_cast<cuuint32_t>(128 / size_of(type)), box_lines, 1, 1};
+  const std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, size_of(type) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
-             const_cast<void*>(data), sizes.data(), byte_strides.data(), box.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, size_of(type) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
+             sizes.size(), const_cast<void*>(data), sizes.begin(), byte_strides.begin(), box.data(),
+             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail<DeviceError>("CUDA failed while describing a tensor to TMA: error {}", static_cast<int>(status));
   }
@@ -57,11 +57,10 @@ CUtensorMap weight_map(const Gemm& gemm, int half, int half_rows) {
 CUtensorMap tile_rows_map(const SortedRows& matrix, int box_rows) {
   const auto columns = static_cast<cuuint64_t>(matrix.columns);
   const cuuint64_t row_bytes = matrix.stride * size_of(matrix.type);
-  // No box reaches the rows before the matrix.
-  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(matrix.data) - kTileEdge * row_bytes;
-  return make_map(reinterpret_cast<const void*>(start),  // NOLINT(performance-no-int-to-ptr)
-                  matrix.type, {columns, kTileEdge, static_cast<cuuint64_t>(matrix.rows) + 1},
-                  {row_bytes, row_bytes}, box_rows);
+  constexpr cuuint64_t kWrapStep = cuuint64_t{1} << 34;  // 2^64 / kTileEdge
+  return make_map(matrix.data, matrix.type,
+                  {columns, kTileEdge, static_cast<cuuint64_t>(matrix.rows) + 1, kTileEdge + 1},
+                  {row_bytes, row_bytes, kWrapStep - row_bytes}, box_rows);
 }
 
 }  // namespace moekit::cuda::sm90

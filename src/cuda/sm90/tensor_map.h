@@ -18,12 +18,12 @@ struct SortedRows {
   std::int64_t stride;
 };
 
-// No token tile is longer.
-inline constexpr int kTileEdge = 256;
-
-// Tells TMA how to move `box_rows` rows of a token tile, by one line. TMA clips a box only at the edges of a
-// tensor, so this one has kTileEdge rows, and a third dimension that slides its edge to any row of the
-// matrix.
+// Tells TMA how to move `box_rows` rows of a token tile, by one line.
+//
+// TMA clips a box only at the edges of a tensor. So this one has kTileEdge rows, a third dimension that
+// slides them along the matrix, and a fourth whose kTileEdge steps wrap round to kTileEdge rows back. A start
+// before the matrix would not do: loads fault unless that address is mapped, even if they never read it.
+inline constexpr int kTileEdge = 1 << 30;
 CUtensorMap tile_rows_map(const SortedRows& matrix, int box_rows);
 
 }  // namespace moekit::cuda::sm90

@@ -52,17 +52,42 @@ __device__ inline void prefetch_box(const CUtensorMap& map, int3 corner) {
                : "memory");
 }
 
-// Where a box of a tile_rows_map starts, if it is to end with the tile's rows.
-__device__ inline int3 corner_in_tile(const TokenTile& tile, int column, int row) {
-  return {column, kTileEdge - tile.rows + row, tile.first_row + tile.rows};
-}
-
 __device__ inline void store_box(const CUtensorMap& map, int3 corner, std::uint32_t source,
                                  std::uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::
           "l"(&map),
       "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(source), "l"(policy)
+      : "memory");
+}
+
+// Where a box of a tile_rows_map starts, if it is to end with a tile's rows.
+struct TileCorner {
+  int column;
+  int row;
+  int end_row;
+};
+
+__device__ inline TileCorner corner_in_tile(const TokenTile& tile, int column, int row) {
+  return {column, kTileEdge - tile.rows + row, tile.first_row + tile.rows};
+}
+
+__device__ inline void load_box(std::uint32_t destination, const CUtensorMap& map, TileCorner corner,
+                                Barrier& barrier, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+      "l"(&map), "r"(corner.column), "r"(corner.row), "r"(corner.end_row), "r"(kTileEdge),
+      "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void store_box(const CUtensorMap& map, TileCorner corner, std::uint32_t source,
+                                 std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3, %4}], [%5], %6;" ::"l"(&map),
+      "r"(corner.column), "r"(corner.row), "r"(corner.end_row), "r"(kTileEdge), "r"(source), "l"(policy)
       : "memory");
 }
 
@@ -77,6 +102,10 @@ __device__ inline void wait_until_stored() { asm volatile("cp.async.bulk.wait_gr
 
 // Lets TMA read the global memory that this thread has seen written.
 __device__ inline void publish_global_to_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+__device__ inline void prefetch_bytes(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
 
 __device__ inline void load_bytes(std::uint32_t destination, const void* source, int bytes, Barrier& barrier,
                                   std::uint64_t policy) {

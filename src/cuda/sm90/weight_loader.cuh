@@ -85,25 +85,35 @@ class RecordSource {
   }
 
   __device__ void load(int step, std::uint32_t destination, Barrier& full, std::uint64_t policy) const {
-    constexpr int kRunBytes = Tile::kSlabs * Tile::kRecordBytes;
-    const int bytes = min(kRunBytes, static_cast<int>(row_bytes_) - step * kRunBytes);
-    full.arrive_expecting(kRuns * bytes);
+    full.arrive_expecting(kRuns * bytes_of(step));
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      load_bytes(
-          destination + run * kRunBytes,
-          row_address(matrices_[run / Tile::kBlocks % 2] + step * kRunBytes, record_rows_[run], row_bytes_),
-          bytes, full, policy);
-    }
+    for (int run = 0; run < kRuns; ++run)
+      load_bytes(destination + run * kRunBytes, address_of(step, run), bytes_of(step), full, policy);
+  }
+
+  __device__ void prefetch(int step) const {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) prefetch_bytes(address_of(step, run), bytes_of(step));
   }
 
  private:
+  [[nodiscard]] __device__ int bytes_of(int step) const {
+    return min(kRunBytes, static_cast<int>(row_bytes_) - step * kRunBytes);
+  }
+  [[nodiscard]] __device__ const void* address_of(int step, int run) const {
+    return row_address(matrices_[run / Tile::kBlocks % 2] + step * kRunBytes, record_rows_[run], row_bytes_);
+  }
+
+  static constexpr int kRunBytes = Tile::kSlabs * Tile::kRecordBytes;
   static constexpr int kRuns = Tile::kRows / kRecordRows;
 
   const unsigned char* matrices_[2];
   std::uint32_t record_rows_[kRuns];
   std::uint32_t row_bytes_;
 };
+
+template <typename Tile>
+using WeightSource = std::conditional_t<Tile::kBits == 4, RecordSource<Tile>, BoxSource<Tile>>;
 
 // The blocks share their ring, so the first is never a lap of the queue ahead.
 template <typename Tile>
@@ -143,7 +153,7 @@ __device__ void load_weights(const KernelArguments& arguments, const TokenTiles&
       continue;
     }
 
-    const std::conditional_t<Tile::kBits == 4, RecordSource<Tile>, BoxSource<Tile>> source(arguments, work);
+    const WeightSource<Tile> source(arguments, work);
     const std::uint64_t policy =
         work.tokens.rows == work.tokens.expert_rows ? evict_first_policy() : evict_normal_policy();
     const int steps = Tile::stages_of(arguments.gemms[work.gemm]);
@@ -156,16 +166,18 @@ __device__ void load_weights(const KernelArguments& arguments, const TokenTiles&
   }
 }
 
-// Keeps memory busy while the sort runs. A wrong guess costs only that idle time.
+// Keeps memory busy while the sort runs, guessing that each expert has one tile.
 template <typename Tile>
 __device__ void prefetch_first_piece(const KernelArguments& arguments) {
-  if (arguments.early_stages == 0) return;
+  // About what memory delivers during a sort, if every block asks for it.
+  constexpr int kBytes = 256 * 1024;
   const Gemm& gemm = arguments.gemms[0];
   const unsigned ticket = blockIdx.x / Tile::kCluster;
   if (ticket >= gemm.experts * arguments.weight_tiles[0]) return;
   const TilePair pair = nth_tile_pair(ticket, gemm.experts, arguments.weight_tiles[0], arguments.band);
-  const BoxSource<Tile> source(arguments, {.tokens = {.expert = pair.token_tile}, .part = pair.weight_tile});
-  const int steps = min(arguments.early_stages, Tile::stages_of(gemm));
+  const WeightSource<Tile> source(arguments,
+                                  {.tokens = {.expert = pair.token_tile}, .part = pair.weight_tile});
+  const int steps = min(kBytes / Tile::kWeightBytes, Tile::stages_of(gemm));
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) source.prefetch(step);
 }
