@@ -1,5 +1,6 @@
 """Freezes a model and gives it the recipe's adapters."""
 
+import warnings
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -85,4 +86,7 @@ def _add_with_peft(
         "target_parameters": stacks or None,
         "rank_pattern": {".".join(name.split(".")[-2:]): expert_rank for name in stacks},
     }
-    peft.inject_adapter_in_model(peft.LoraConfig(**settings), model)
+    with warnings.catch_warnings():
+        # Some releases say so of parameters that did get their rank. The caller counts the adapters.
+        warnings.filterwarnings("ignore", "The following rank_pattern keys did not match")
+        peft.inject_adapter_in_model(peft.LoraConfig(**settings), model)
