@@ -15,8 +15,10 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
-// Up to here one block is quicker than two launches.
-constexpr int kSingleBlockSlots = 2048;
+constexpr int kSingleBlockSlots = 1024;
+// Up to these sizes each block counts the other spans for itself, which is quicker than another launch.
+constexpr int kMostSlotsInOneLaunch = 6144;
+constexpr int kMostExpertsInOneLaunch = 2048;
 constexpr int kShortestSpan = 512;
 // Every block reads every other's counts.
 constexpr int kMostBlocks = 64;
@@ -26,7 +28,7 @@ constexpr int kMostCursors = 12000;
 struct SortArguments {
   Slots slots;
   SortOutputs outputs;
-  int* block_counts;  // [blocks, experts]
+  int* block_counts;  // [blocks, experts], or null if each block counts all slots
   int segments;       // in a block
   int segment_slots;
 };
@@ -36,8 +38,12 @@ int block_count(std::int64_t slots) {
   return static_cast<int>(std::min<std::int64_t>(ceil_div(slots, kShortestSpan), kMostBlocks));
 }
 
+bool takes_one_launch(int experts, std::int64_t slots) {
+  return slots <= (experts <= kMostExpertsInOneLaunch ? kMostSlotsInOneLaunch : kSingleBlockSlots);
+}
+
 __device__ void count_experts(const Slots& slots, int first, int end, int step, int* counts) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = 8;
   for (; first < end; first += kInFlight * step) {
     int experts[kInFlight];
 #pragma unroll
@@ -115,7 +121,8 @@ __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__
 }
 
 __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__ SortArguments arguments) {
-  extern __shared__ int cursors[];  // [segments, experts]
+  // [segments, experts], then the counts of the earlier and of the later spans, if this block takes them.
+  extern __shared__ int cursors[];
   const Slots& slots = arguments.slots;
   const SortOutputs& outputs = arguments.outputs;
   const int experts = slots.experts.count;
@@ -126,10 +133,19 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   int* const own_cursors = cursors + warp * experts;
 
   // Count each segment's experts.
-  for (int i = threadIdx.x; i < arguments.segments * experts; i += kThreads) cursors[i] = 0;
+  const bool counts_all = arguments.block_counts == nullptr && gridDim.x > 1;
+  int* const earlier = cursors + arguments.segments * experts;
+  int* const later = earlier + experts;
+  for (int i = threadIdx.x; i < (arguments.segments + (counts_all ? 2 : 0)) * experts; i += kThreads)
+    cursors[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
   count_experts(slots, first + lane, end, kWarpSize, own_cursors);
+  if (counts_all) {
+    const int span = arguments.segments * arguments.segment_slots;
+    count_experts(slots, threadIdx.x, min(blockIdx.x * span, slots.count), kThreads, earlier);
+    count_experts(slots, (blockIdx.x + 1) * span + threadIdx.x, slots.count, kThreads, later);
+  }
   __syncthreads();
 
   // Turn the counts into each segment's first row, a thread for each expert.
@@ -138,7 +154,11 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
     const int expert = base + threadIdx.x;
     int rows = 0;
     int rows_in_earlier_blocks = 0;
-    if (expert < experts && gridDim.x == 1) {
+    if (expert < experts && arguments.block_counts == nullptr) {
+      if (counts_all) {
+        rows_in_earlier_blocks = earlier[expert];
+        rows = earlier[expert] + later[expert];
+      }
       for (int segment = 0; segment < arguments.segments; ++segment)
         rows += cursors[segment * experts + expert];
     } else if (expert < experts) {
@@ -186,22 +206,24 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
 }  // namespace
 
 std::size_t sort_scratch_ints(int experts, std::int64_t slots) {
-  const int blocks = block_count(slots);
-  return blocks == 1 ? 0 : static_cast<std::size_t>(blocks) * experts;
+  return takes_one_launch(experts, slots) ? 0 : static_cast<std::size_t>(block_count(slots)) * experts;
 }
 
 void sort_slots(const Slots& slots, const SortOutputs& outputs, int* scratch, void* stream) {
   const int experts = slots.experts.count;
   const int blocks = block_count(slots.count);
-  const int segments = std::min(kWarps, kMostCursors / experts);
+  const bool one_launch = takes_one_launch(experts, slots.count);
+  const int own_counts = one_launch && blocks > 1 ? 2 : 0;
+  const int segments = std::min(kWarps, kMostCursors / experts - own_counts);
   const SortArguments arguments{
       .slots = slots,
       .outputs = outputs,
-      .block_counts = scratch,
+      .block_counts = one_launch ? nullptr : scratch,
       .segments = segments,
       .segment_slots = round_up(ceil_div(slots.count, blocks * segments), kWarpSize)};
-  if (blocks > 1) launch_chained(count_kernel, {blocks, kThreads, experts * sizeof(int)}, arguments, stream);
-  launch_chained(place_kernel, {blocks, kThreads, segments * experts * sizeof(int)}, arguments, stream);
+  if (!one_launch) launch_chained(count_kernel, {blocks, kThreads, experts * sizeof(int)}, arguments, stream);
+  launch_chained(place_kernel, {blocks, kThreads, (segments + own_counts) * experts * sizeof(int)}, arguments,
+                 stream);
 }
 
 std::size_t sort_workspace_bytes(int experts, std::int64_t slots) {
