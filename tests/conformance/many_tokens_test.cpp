@@ -49,7 +49,7 @@ TEST_P(ManyTokens, Fp8BlocksOverSeveralRunsOfScales) {
 }
 
 TEST_P(ManyTokens, Fp8BlocksOfWideExperts) {
-  const LayerCase setup{.layer = {.experts = 3, .top_k = 2, .hidden = 144, .inter = 2064},
+  const LayerCase setup{.layer = {.experts = 2, .top_k = 2, .hidden = 144, .inter = 2064},
                         .tokens = 300,
                         .routes = Routes::scattered};
   check(setup.in(kFp8Blocks));

@@ -99,7 +99,7 @@ class Sm90Executor final : public GpuExecutor {
     if (expands) return family == Family::expanded ? kWide : kMedium;
     if (family == Family::dense) return rows <= 170 ? kMedium : kWidePair;
     if (fused_refusal(spec(), weights)) return rows <= 80 ? kMedium : kWide;
-    return rows >= 2048 && spec()->inter >= 2048 ? kFusedPair : kFused;
+    return rows >= 384 && spec()->inter >= kWideExpert ? kFusedPair : kFused;
   }
 
   [[nodiscard]] DType product_type(int /*tactic*/, const ExpertWeights& weights) const override {

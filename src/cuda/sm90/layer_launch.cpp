@@ -11,9 +11,6 @@ namespace {
 // The two counters that every block uses have a cache line each.
 constexpr std::ptrdiff_t kLineCounters = 32;
 
-// From this width on, GEMM 1 reads each token many times, and an expert's weights outgrow L2.
-constexpr int kWideExpert = 2048;
-
 // The first pass gets a launch of its own, and GEMM 1's epilogue does the second.
 void fuse_passes(KernelArguments& arguments, const int* positions, void* stream) {
   for (int index = 0; index < 2; ++index) {
@@ -25,9 +22,9 @@ void fuse_passes(KernelArguments& arguments, const int* positions, void* stream)
   auto& [first, second] = arguments.gemms;
   BlockPass work{.pass = arguments.passes[0], .values_stride = first.depth};
   const std::int64_t row_floats = second.output_stride / 2;
-  if (first.width >= kWideExpert &&
+  if (first.width >= kWideExpert && arguments.slots.count >= 256 * first.experts &&
       arguments.slots.count * row_floats <= std::numeric_limits<std::uint32_t>::max()) {
-    // A gather slows the products by a sixth, so here it pays to write x once for each slot, and load it by
+    // A gather slows the products, so here it pays to write x once for each slot, and load it by
     // TMA. Each row of GEMM 2's output has room for its own input and scales, and is free until they are
     // used.
     work.positions = positions;
@@ -64,8 +61,8 @@ void choose_order(const Shape& shape, int clusters, KernelArguments& arguments) 
   const bool thin = first.width > 0 && first.width < kWideExpert;
   // A thin expert's pieces all run at once, so a band would only part the tiles that share its weights.
   arguments.band = shape.bulk && thin ? 2 / shape.cluster() : shape.band;
-  // Thin experts bind GEMM 2 by its writes and GEMM 1 by its products, so the two gain by running together.
-  if (shape.paired && thin && arguments.progress != nullptr)
+  // Mixing the GEMMs spreads GEMM 2's writes over the launch. Only pairs have been seen to gain by it.
+  if (shape.paired && arguments.progress != nullptr)
     arguments.lag = round_up(ceil_div(2 * clusters, arguments.weight_tiles[0]), arguments.band);
   arguments.prefetches = arguments.tiles.tiles != nullptr && arguments.weight_tiles[0] > 0 &&
                          arguments.slots.count >= 2 * first.experts;

@@ -12,6 +12,9 @@ inline bool is_transposed(WeightLayout layout) {
   return layout == WeightLayout::columns || layout == WeightLayout::paired_columns;
 }
 
+// From this width on, GEMM 1 reads each token many times, and an expert's weights outgrow L2.
+inline constexpr int kWideExpert = 2048;
+
 struct LaunchSetting {
   Family family;
   int tactic;
