@@ -26,7 +26,8 @@
 //
 // An identity slot adds w·dy to dx and has dw = ⟨dy, x⟩. Any other slot has dw = 0, whatever its w.
 // Quantised inputs reach only W1 and W2 in the forward pass, and the backward pass goes straight through
-// them. A device may round an adapter's term, or a dequantised weight, once more.
+// them. A device may also round g, a dequantised weight, an adapter's term, and a sum before that term
+// joins it.
 namespace moekit {
 
 // Of the gate's part, or the up projection's, of a saved row. There is room for one row for each slot. Their

@@ -18,14 +18,19 @@ constexpr LayerFields kBlockLayer{.experts = 3, .top_k = 2, .hidden = 256, .inte
 // MOEKIT_TEST_TRACE=1 prints each run before it starts.
 class Training : public DeviceTest {
  protected:
+  static Passes expected_for(const TrainingData& host) {
+    return reference_passes(host, values_of(host),
+                            on_gpu() ? Rounding::as_gpu_kernels : Rounding::as_kernels);
+  }
+
   void check(const TrainingCase& setup, const std::string& tactic = "") {
     const TrainingData host = TrainingData::drawn(setup);
-    check(host, reference_passes(host, values_of(host)), tactic);
+    check(host, expected_for(host), tactic);
   }
 
   void check_every_tactic(const TrainingCase& setup) {
     const TrainingData host = TrainingData::drawn(setup);
-    const Passes expected = reference_passes(host, values_of(host));
+    const Passes expected = expected_for(host);
     for (const TacticInfo& tactic : list_tactics(host.layer.spec(), device())) {
       if (!tactic.refusal) check(host, expected, tactic.name);
     }
@@ -249,6 +254,35 @@ TEST_P(Training, QuantisedLayoutsAndGrids) {
   }
   const LayerCase odd{.layer = {.experts = 2, .top_k = 2, .hidden = 289, .inter = 33}, .tokens = 9};
   check({odd.in({Format::int4, InputFormat::plain}, DType::fp32)});
+}
+
+// Each multiprocessor goes round its queue of weight tiles, among which are empty ones.
+TEST_P(Training, ThousandsOfExperts) {
+  check({{.layer = {.experts = 4096, .top_k = 4, .hidden = 16, .inter = 8},
+          .tokens = 4000,
+          .biases = Biases::down}});
+}
+
+TEST_P(Training, EveryBackEndTakesWideTiles) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has one back end";
+  for (const Format format : {Format::bf16, Format::fp16}) {
+    const TrainingData host = TrainingData::drawn(
+        {.call = {.layer = {.experts = 2, .top_k = 1, .hidden = 520, .inter = 256, .format = format},
+                  .tokens = 700},
+         .gate_up_rank = 40,
+         .down_rank = 6});
+    const Passes expected = expected_for(host);
+    for (const char* backend : {"", "sm80", "simt"}) check(host, expected, backend);
+  }
+}
+
+// Gate and up lie apart, and are too large to be copied side by side all at once.
+TEST_P(Training, WeightsAreCopiedInGroups) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU copies no weights";
+  check({.call = {.layer = {.experts = 35, .top_k = 2, .hidden = 1024, .inter = 512},
+                  .tokens = 40,
+                  .layout = kSeparateLayout},
+         .wanted = 1ULL << kX});
 }
 
 // For compute-sanitizer and AddressSanitizer.

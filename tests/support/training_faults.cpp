@@ -14,7 +14,7 @@ namespace {
 
 // Judges `groups` equal runs of elements, each by its own norm. A run that should be zero must be exactly so.
 std::string fault_in_groups(const std::vector<double>& actual, const std::vector<double>& expected,
-                            std::size_t groups, double limit) {
+                            std::size_t groups, double limit, const std::vector<double>& slack = {}) {
   if (expected.empty()) return "";
   const std::size_t size = expected.size() / groups;
   std::string first_fault;
@@ -31,7 +31,8 @@ std::string fault_in_groups(const std::vector<double>& actual, const std::vector
       norm += expected[index] * expected[index];
       if (miss(index) > miss(worst)) worst = index;
     }
-    if (difference <= limit * limit * norm || wrong++ > 0) continue;
+    const double allowed = limit * std::sqrt(norm) + (slack.empty() ? 0 : slack[group]);
+    if (std::sqrt(difference) <= allowed || wrong++ > 0) continue;
     first_fault =
         fmt::format("number {} has error {:.3g}, and its element {} of {} is {:.6g}, not {:.6g}", group,
                     std::sqrt(difference / norm), worst % size, size, actual[worst], expected[worst]);
@@ -82,7 +83,8 @@ class Judge {
 
   TrainingRun run(const Plan& inference) {
     const std::vector<double> y = forward(kNanPoison, saved_.data());
-    note("y", fault_in_groups(y, expected_.y, tokens(), reference::error_limit(plan_.spec())));
+    note("y",
+         fault_in_groups(y, expected_.y, tokens(), reference::error_limit(plan_.spec()), expected_.y_slack));
     const PerPart<std::vector<std::uint8_t>> first = backward(kNanPoison);
     if (forward(kNumberPoison, nullptr) != y) note("y", "has other bits when nothing is saved");
     if (forward(kNumberPoison, saved_.data()) != y) note("y", "has other bits in a second run");

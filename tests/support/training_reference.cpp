@@ -73,6 +73,7 @@ class Reference {
     const Vector ids = elements_of(data_.layer.topk_ids.view);
     const Vector y_gradient = elements_of(data_.y_gradient.view);
     passes_.y = Vector(y_gradient.size()) + elements_of(data_.layer.addend.view);
+    passes_.y_slack.resize(y_gradient.size() / hidden);
     for (int part = 0; part < kParts; ++part) passes_.gradients[part].resize(values_[part].size());
     for (std::size_t slot = 0; slot < ids.size(); ++slot) {
       const std::size_t first = slot / spec_->top_k * hidden;
@@ -80,6 +81,7 @@ class Reference {
                       .y_gradient = Span(y_gradient).subspan(first, hidden),
                       .weight = values_[kTopkWeights][slot],
                       .y = std::span(passes_.y).subspan(first, hidden),
+                      .y_slack = passes_.y_slack[slot / spec_->top_k],
                       .x_gradient = std::span(passes_.gradients[kX]).subspan(first, hidden),
                       .weight_gradient = passes_.gradients[kTopkWeights][slot]};
       const auto in = [&](IdRange range) {
@@ -104,6 +106,7 @@ class Reference {
     Span y_gradient;
     double weight;
     std::span<double> y;
+    double& y_slack;
     std::span<double> x_gradient;
     double& weight_gradient;
   };
@@ -123,12 +126,14 @@ class Reference {
 
     const Vector t1 = round(scaled(kGateUpScale, forward_through(of(kGateUpA), x)));
     const Vector x_read = as_read(weights.gate_up_input, x);
-    const auto sums = [&](Part matrix, Part b, Part bias) {
-      return Vector(spec_->inter) +
-             scaled(f, forward_through(of(matrix), x_read) + forward_through(of(b), t1)) + of(bias);
+    const auto shift = [&](Part b, Part bias) {
+      return Vector(spec_->inter) + scaled(f, round_on_gpu(forward_through(of(b), t1))) + of(bias);
     };
-    const Vector gate = sums(kGate, kGateB, kGateBias);
-    const Vector up = sums(kUp, kUpB, kUpBias);
+    const Vector gate_shift = shift(kGateB, kGateBias);
+    const Vector up_shift = shift(kUpB, kUpBias);
+    const Vector gate = gate_shift + scaled(f, forward_through(of(kGate), x_read));
+    const Vector up = up_shift + scaled(f, forward_through(of(kUp), x_read));
+    slot.y_slack += std::abs(h) * slack_of(weights, x, f, gate_shift, up_shift);
     const Vector a = round(activate(gate, up));
     const Vector t2 = round(scaled(kDownScale, forward_through(of(kDownA), a)));
     add_to(slot.y, h,
@@ -138,7 +143,7 @@ class Reference {
     const Vector saved_gate = round(gate);
     const Vector saved_up = round(up);
     const Vector d2 = round(scaled(kDownScale, back_through(of(kDownB), dy)));
-    const Vector g = back_through(of(kDown), dy) + back_through(of(kDownA), d2);
+    const Vector g = round_on_gpu(round_on_gpu(back_through(of(kDown), dy)) + back_through(of(kDownA), d2));
     Vector d_gate(g.size());
     Vector d_up(g.size());
     for (std::size_t index = 0; index < g.size(); ++index) {
@@ -188,6 +193,21 @@ class Reference {
     const auto width = std::ssize(row);
     return reference::quantized(spec_, transform, reference::transformed(spec_, transform, row, width),
                                 width);
+  }
+
+  // To the inference reference, an adapter's term is part of the bias.
+  [[nodiscard]] double slack_of(ExpertWeights weights, Span x, double factor, Span gate_shift,
+                                Span up_shift) const {
+    if (spec_->input_format == InputFormat::plain) return 0;
+    const std::vector<float> gate_bias(gate_shift.begin(), gate_shift.end());
+    const std::vector<float> up_bias(up_shift.begin(), up_shift.end());
+    weights.gate.bias = {gate_bias.data(), DType::fp32, {1, spec_->inter}};
+    weights.up.bias = {up_bias.data(), DType::fp32, {1, spec_->inter}};
+    return reference::apply_expert(spec_, weights, x, {&factor, 1}).slack[0];
+  }
+
+  [[nodiscard]] Vector round_on_gpu(const Vector& values) const {
+    return rounding_ == Rounding::as_gpu_kernels ? round(values) : values;
   }
 
   [[nodiscard]] Vector round(Vector values, std::optional<DType> type = {}) const {

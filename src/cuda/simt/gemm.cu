@@ -28,8 +28,9 @@ __device__ void load_weights(Sheet& sheet, const Gemm& gemm, const Matrices& mat
     const int k = along_inputs ? i % kDepth : i / kHalfRows;
     const int row = along_inputs ? i / kDepth : i % kHalfRows;
     const bool present = first_output + row < gemm.width && first_input + k < gemm.depth;
-    sheet[k][row] =
-        present ? weight_at<kQuantized>(gemm, matrices, expert, first_output + row, first_input + k) : 0;
+    sheet[k][row] = present ? weight_at<kQuantized>({gemm.format, gemm.depth}, matrices, expert,
+                                                    first_output + row, first_input + k)
+                            : 0;
   }
 }
 
