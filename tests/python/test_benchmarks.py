@@ -37,6 +37,26 @@ def saved_peers(folder, format):
     return json.loads((folder / f"4x2x128x128.{format}.json").read_text())["peers"]
 
 
+def test_training_is_timed_and_checked_against_transformers(run):
+    code, printed = run("training", *TINY[:4], "--tokens", "70", "--time-ms", "1", "--transformers")
+    assert code == 0, printed
+    shape, tokens, _, _, saved, _, _, error = printed.out.splitlines()[3].split()
+    assert (shape, tokens) == ("4x2x128x128", "70")
+    # x and GEMM 1's output take 1280 bytes a token, and the routing 16.
+    assert saved == f"{1296 / 1280:.3f}x"
+    assert 0 < float(error) < 2e-2
+    assert "The targets are for" in printed.out
+
+
+def test_training_takes_adapters_and_names_bad_input(run):
+    code, printed = run("training", *TINY, "--format", "mxfp4", "--rank", "4")
+    assert code == 0, printed
+    assert printed.out.count("4x2x128x128") == 2
+    code, printed = run("training", *TINY, "--format", "fp3")
+    assert code == 2
+    assert "fp3" in printed.err
+
+
 def test_one_command_times_checks_and_writes_the_page(run, tmp_path):
     page = tmp_path / "page.md"
     page.write_text(

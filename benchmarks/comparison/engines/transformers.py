@@ -16,6 +16,11 @@ def settings(layer: Layer, tokens: int) -> dict[str, Call]:
 
 
 def _call(layer: Layer, implementation: str) -> Call:
+    module = experts_module(layer, implementation)
+    return lambda batch: module(*batch)
+
+
+def experts_module(layer: Layer, implementation: str) -> modeling_qwen3_moe.Qwen3MoeExperts:
     config = configuration_qwen3_moe.Qwen3MoeConfig.from_dict(
         {"num_experts": layer.experts, "hidden_size": layer.hidden, "moe_intermediate_size": layer.inter}
     )
@@ -23,4 +28,4 @@ def _call(layer: Layer, implementation: str) -> Call:
     with torch.device("meta"):
         module = modeling_qwen3_moe.Qwen3MoeExperts(config)
     module.gate_up_proj, module.down_proj = (nn.Parameter(weight, False) for weight in layer.plain)
-    return lambda batch: module(*batch)
+    return module
