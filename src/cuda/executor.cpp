@@ -208,6 +208,7 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
                workspace.sort_scratch, execution.stream);
   }
   multiply(tactic, weights, work, execution.stream);
+  if (taps.skips_combine) return;
   combine(spec_, batch, work.slots, {workspace.expert_rows, work.positions}, execution.stream);
 }
 

@@ -25,6 +25,8 @@ struct Taps {
   SumTaps sums{};
   // Optional: [slots, inter], to hold the activations in place of the workspace.
   void* intermediate = nullptr;
+  // Leaves y as it is.
+  bool skips_combine = false;
 };
 
 // What all GPU back ends do alike: lay out the workspace, sort, and combine. Each adds its GEMM kernels.
@@ -37,6 +39,8 @@ class GpuExecutor : public Executor {
            const Execution& execution) const final {
     run_tapped(tactic, weights, batch, {}, execution);
   }
+  // Whether the kernels serve Taps, in the rows of `sort_slots`.
+  [[nodiscard]] virtual bool has_taps() const { return false; }
   void run_tapped(int tactic, const ExpertWeights& weights, const Batch& batch, const Taps& taps,
                   const Execution& execution) const;
 

@@ -19,6 +19,7 @@ class SimtExecutor final : public GpuExecutor {
   }
 
  private:
+  [[nodiscard]] bool has_taps() const override { return true; }
   [[nodiscard]] Tiling tiling(int /*tactic*/, const ExpertWeights& /*weights*/) const override {
     return {.tile_rows = simt::kTileRows};
   }

@@ -23,6 +23,7 @@ class Sm80Executor final : public GpuExecutor {
   }
 
  private:
+  [[nodiscard]] bool has_taps() const override { return true; }
   [[nodiscard]] Tiling tiling(int tactic, const ExpertWeights& /*weights*/) const override {
     return {.tile_rows = sm80::kShapes.at(tactic).tokens};
   }

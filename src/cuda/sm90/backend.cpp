@@ -107,6 +107,7 @@ class Sm90Executor final : public GpuExecutor {
   }
 
  private:
+  [[nodiscard]] bool has_taps() const override { return true; }
   [[nodiscard]] Tiling tiling(int tactic, const ExpertWeights& weights) const override {
     const Family family = family_for(tactic, weights);
     const Shape shape = shape_of(family, tactic);

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "cuda/api.h"
+#include "cuda/backends.h"
 #include "cuda/runtime.h"
 #include "cuda/training/backward.h"
 #include "cuda/training/forward.h"
@@ -27,11 +28,21 @@ std::string name_for(const LayerSpec& spec, const BackwardKernels& kernels) {
   return name;
 }
 
+std::unique_ptr<Executor> prepare_saver(const LayerSpec& spec, Device device,
+                                        const TrainingOptions& options) {
+  if (sm90_backend().refusal(0, spec, device)) return nullptr;
+  return sm90_backend().prepare(spec, device, std::max<std::int64_t>(options.max_tokens, 1));
+}
+
 class GpuTraining final : public TrainingExecutor {
  public:
   GpuTraining(const LayerSpec& spec, Device device, const TrainingOptions& options)
-      : setup_{spec, options.max_rank, GemmKernels(spec, device, options.max_tokens, options.tactic),
-               device_info(device.index).multiprocessors, Counters(device.index, 1)},
+      : setup_{spec,
+               options.max_rank,
+               GemmKernels(spec, device, options.max_tokens, options.tactic),
+               device_info(device.index).multiprocessors,
+               Counters(device.index, 1),
+               prepare_saver(spec, device, options)},
         device_index_(device.index) {
     constexpr std::array<std::optional<Family>, 4> kOuters = {std::nullopt, Family::simt, Family::sm80,
                                                               Family::sm90};
@@ -51,7 +62,9 @@ class GpuTraining final : public TrainingExecutor {
     return training::backward_workspace_bytes(setup_, tokens);
   }
 
-  using TrainingExecutor::refusal;
+  [[nodiscard]] Refusal refusal(const ForwardCall& call) const override {
+    return forward_refusal(setup_, call);
+  }
   [[nodiscard]] Refusal refusal(const BackwardCall& /*call*/) const override {
     if (!setup_.spec->transforms_inputs) return std::nullopt;
     return "there are no gradients through an input order or a pre-scale";

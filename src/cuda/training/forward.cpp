@@ -31,7 +31,25 @@ Workspace lay_out(Arena& arena, const Setup& setup, const Executor& executor, st
           .shared = arena.take(std::max(executor.workspace_bytes(tokens), row_bytes))};
 }
 
+// y must have the bits of inference, so another kernel runs beforehand, only to save.
+void run_without_taps(const Setup& setup, const ForwardCall& call, const Execution& execution) {
+  if (call.saved != nullptr) {
+    const auto& saver = dynamic_cast<const GpuExecutor&>(*setup.saver);
+    saver.run_tapped(saver.preferred_tactic(call.weights, call.batch), call.weights, call.batch,
+                     {.sums = setup.taps(call.saved), .skips_combine = true}, execution);
+  }
+  call.executor.run(call.tactic, call.weights, call.batch, execution);
+}
+
 }  // namespace
+
+Refusal forward_refusal(const Setup& setup, const ForwardCall& call) {
+  if (dynamic_cast<const GpuExecutor&>(call.executor).has_taps()) return std::nullopt;
+  if (call.adapters.given()) return "it takes no adapters";
+  if (setup.saver == nullptr) return "it saves nothing for a backward pass";
+  return setup.saver->refusal(setup.saver->preferred_tactic(call.weights, call.batch), call.weights,
+                              call.batch);
+}
 
 std::size_t forward_workspace_bytes(const Setup& setup, const Executor& executor, std::int64_t tokens) {
   if (setup.max_rank == 0) return executor.workspace_bytes(tokens);
@@ -42,6 +60,7 @@ std::size_t forward_workspace_bytes(const Setup& setup, const Executor& executor
 
 void run_forward(const Setup& setup, const ForwardCall& call, const Execution& execution) {
   const auto& executor = dynamic_cast<const GpuExecutor&>(call.executor);
+  if (!executor.has_taps()) return run_without_taps(setup, call, execution);
   const LayerSpec& spec = setup.spec;
   const Adapters& adapters = call.adapters;
   const Batch& batch = call.batch;

@@ -14,6 +14,8 @@ struct Setup {
   GemmKernels gemms;
   int multiprocessors;
   Counters next_ticket;
+  // The sm90 kernels, if they take the spec. They save for a forward kernel that has no taps.
+  std::unique_ptr<Executor> saver;
 
   // GEMM 1's: gate and up, or up alone.
   [[nodiscard]] int parts() const { return spec->activation.gated() ? 2 : 1; }
