@@ -1,6 +1,7 @@
 #include "bench/stages.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <map>
 
@@ -68,6 +69,26 @@ std::vector<Stage> time_stages(Device device, const Work& work, int calls, int t
         {repeated ? fmt::format("{} #{}", name, ++seen[name]) : name, summarize(means).median_us});
   }
   return stages;
+}
+
+double first_gemm_share(const std::vector<Stage>& stages) {
+  constexpr std::array<std::string_view, 5> kPreparing = {"sort", "count", "place", "pass", "block_pass"};
+  double first_us = 0;
+  double total_us = 0;
+  // Counted within each chunk, which its combine ends.
+  int gemms = 0;
+  bool apart = false;
+  for (const auto& [numbered_name, time_us] : stages) {
+    const std::string_view name = std::string_view(numbered_name).substr(0, numbered_name.find(" #"));
+    total_us += time_us;
+    if (gemms == 0) first_us += time_us;
+    if (name == "combine") {
+      gemms = 0;
+    } else if (std::ranges::find(kPreparing, name) == kPreparing.end()) {
+      apart = ++gemms > 1;
+    }
+  }
+  return apart ? first_us / total_us : 1;
 }
 
 }  // namespace moekit::bench

@@ -17,4 +17,7 @@ struct Stage {
 // tenth as often as the `timed_replays` that gave the whole time.
 std::vector<Stage> time_stages(Device device, const Work& work, int calls, int timed_replays);
 
+// The share of the time that passes until GEMM 1 has ended. It is 1 if one launch runs both GEMMs.
+double first_gemm_share(const std::vector<Stage>& stages);
+
 }  // namespace moekit::bench

@@ -90,15 +90,19 @@ void CandidateOutput::save(const TableKey& key, const BucketResult& result) cons
   append(lines);
 }
 
-// Every tactic runs both GEMMs and is measured as a whole, so the stages have no figures of their own.
+// Only a layer's output can be checked, so the error goes to the stage that writes it.
 TableRow table_row(const TableKey& key, const BucketResult& result) {
   const Attempt& winner = *result.winner();
   const double time_us = winner.timing.value().median_us;
+  const double hundredths = std::max(std::round(100 * time_us), 1.0);
+  const double first_hundredths = std::round(hundredths * winner.first_gemm_share);
+  const std::optional<double> error = to_digits(winner.error.value(), 2);
+  const bool one_stage = winner.first_gemm_share == 1;
   return {.key = key,
-          .first = {.kernel = winner.tactic},
-          .second = {.kernel = winner.tactic},
-          .time_us = std::max(std::round(100 * time_us), 1.0) / 100,
-          .error = to_digits(winner.error.value(), 2),
+          .first = {winner.tactic, first_hundredths / 100, one_stage ? error : std::nullopt},
+          .second = {winner.tactic, (hundredths - first_hundredths) / 100, one_stage ? std::nullopt : error},
+          .time_us = hundredths / 100,
+          .error = error,
           .tflops = to_digits(result.flops / time_us / 1e6, 4),
           .gb_per_s = to_digits(result.bytes / time_us / 1e3, 4)};
 }

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "bench/environment.h"
+#include "bench/stages.h"
 #include "bench/tune_race.h"
 #include "layer/check.h"
 #include "layer/fail.h"
@@ -106,6 +107,7 @@ class TacticSearch::Bucket {
       const std::size_t leader = time_contenders(contenders);
       if (!check(leader)) continue;
       attempts_[leader].outcome = Outcome::fastest;
+      attempts_[leader].first_gemm_share = first_gemm_share(stages_of(leader));
       remember();
       return attempts_;
     }
@@ -251,6 +253,15 @@ class TacticSearch::Bucket {
     return contenders[leader - times.begin()];
   }
 
+  [[nodiscard]] std::vector<Stage> stages_of(std::size_t index) const {
+    const Call& call = schedule_.calls.front();
+    const auto work = [&](void* stream) {
+      candidates_[index].run(search_.weights_->copy(call.copy), batches_.batch(call.routing),
+                             execution(stream));
+    };
+    return time_stages(search_.options_.device, work, 1, attempts_[index].timing.value().replays);
+  }
+
   void remember() {
     const Shape& shape = search_.shape_;
     const double rows_per_expert =
@@ -281,8 +292,9 @@ class TacticSearch::Bucket {
 TacticSearch::TacticSearch(const Shape& shape, const std::vector<int>& buckets, const TuneOptions& options)
     : shape_(shape),
       options_(options),
-      cost_model_(shape.spec, options.device,
-                  {.max_tokens = std::ranges::max(buckets), .use_tables = false}) {
+      cost_model_(
+          shape.spec, options.device,
+          {.max_tokens = std::ranges::max(buckets), .use_tables = false, .total_experts = shape.routed_ids}) {
   const int most_tokens = std::ranges::max(buckets);
   for (const TacticInfo& info : list_tactics(shape.spec, options.device)) {
     const auto wants = [&](const std::string& wanted) { return selects(wanted, info.name); };

@@ -49,6 +49,8 @@ struct Attempt {
   std::optional<Timing> timing{};
   std::optional<double> error{};
   bool cost_models_choice = false;
+  // Only the fastest has it measured; see first_gemm_share.
+  double first_gemm_share = 1;
 };
 
 struct BucketResult {

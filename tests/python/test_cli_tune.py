@@ -50,10 +50,13 @@ def row(tmp_path_factory):
     return read(path)[0]
 
 
-def test_a_row_has_the_joint_figures_and_invents_none_for_the_stages(row):
+def test_a_row_has_the_figures_of_the_layer_and_of_its_stages(row):
     assert (row["format_version"], row["format"], row["activation"]) == ("1", "bf16", "swiglu")
     assert row["kernel1"] == row["kernel2"]
-    assert [row[column] for column in ("time1_us", "error1", "time2_us", "error2")] == [""] * 4
+    first, second = float(row["time1_us"]), float(row["time2_us"])
+    assert min(first, second) > 0
+    assert first + second == pytest.approx(float(row["time_us"]))
+    assert (row["error1"], row["error2"]) == ("", row["error"])
     assert float(row["error"]) < 1e-2
     assert float(row["tflops"]) * float(row["time_us"]) * 1e6 == pytest.approx(393_216, rel=1e-2)
     assert float(row["gb_per_s"]) * float(row["time_us"]) * 1e3 == pytest.approx(394_240, rel=1e-2)
