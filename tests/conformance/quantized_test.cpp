@@ -205,6 +205,31 @@ TEST_P(Quantised, ZeroRowsAndBlocksAmongOthers) {
   }
 }
 
+// Some kernels keep their sums in units of the latest scale, and so divide by each.
+TEST_P(Quantised, ScalesOfZeroTinyOrNegativeAmongOthers) {
+  using enum InputFormat;
+  for (const Scheme& scheme :
+       std::vector<Scheme>{{Format::int4, plain}, {Format::int4, fp8_block}, {Format::int8, plain}}) {
+    LayerData data =
+        LayerData::drawn(LayerCase{.layer = {.experts = 2, .top_k = 1, .hidden = 384, .inter = 160},
+                                   .tokens = 12,
+                                   .layout = kSeparateLayout,
+                                   .quantized = {.grid = ScaleGrid{1, 32}, .scale_type = DType::fp32}}
+                             .in(scheme));
+    constexpr double kFactors[] = {1, 0, 0, -1, 1e-36, 1, 1e-12};
+    for (Tensor* blocks : {&data.up_scales.blocks, &data.down_scales.blocks}) {
+      std::vector<double> scales = blocks->values();
+      for (std::size_t i = 0; i < scales.size(); ++i) scales[i] *= kFactors[i % std::size(kFactors)];
+      blocks->assign(scales);
+    }
+    // Every fourth block of inputs is tiny.
+    std::vector<double> x = data.x.values();
+    for (std::size_t i = 0; i < x.size(); ++i) x[i] *= i / 128 % 4 == 0 ? 1e-30 : 1;
+    data.x.assign(x);
+    check(data, expected_of(data));
+  }
+}
+
 // Of a layer with gate and up apart. Only the first shard has the down bias.
 ExpertWeights inner_shard(const LayerCase& setup, ExpertWeights weights, int first, int count) {
   const auto cut_blocks = [&](Projection& projection, int dim, int size, int& offset) {

@@ -13,22 +13,32 @@ class E4m3 {
   static constexpr int kRecordBytes = 0;
   static constexpr Scaling kScaling = Scaling::groups;
   static constexpr float kFactor = 1;
+  // A row's term is the factor that corrects the bias of its exponents.
+  static constexpr std::uint32_t kPlainTerm = both_halves(power_of_two<T>(kIsHalf<T> ? 8 : 120));
+
+  // bf16 has the range to take an MXFP8 scale into that factor too, less kMxFactor. Past it, that is
+  // infinite.
+  static __device__ std::uint32_t term_for_exponent(std::uint32_t exponent) requires(!kIsHalf<T>) {
+    return both_halves(min(exponent + 120 - kMxfp4Shift, 255) << 7);
+  }
 
   template <typename Tile>
   __device__ void read(const Tile& tile, int row, int slab) {
     rows_ = {tile.lines(slab), row, slab};
   }
 
-  // Moves each byte's exponent to the bottom of T's, then corrects the bias. The NaN code reads as 480.
-  __device__ void expand(int step, const ZeroPoints& /*zeros*/, Fragment& fragment) const {
-    constexpr int kShift = kIsHalf<T> ? 7 : 4;
+  __device__ void expand(int step, const RowTerms& terms, Fragment& fragment) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      std::uint32_t sign_extended;
-      asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(sign_extended) : "r"(rows_.pair(step, i)));
-      fragment[i] = multiply_pairs<T>(sign_extended << kShift & both_halves(0x8000 | 0x7F << kShift),
-                                      both_halves(power_of_two<T>(kIsHalf<T> ? 8 : 120)));
-    }
+    for (int i = 0; i < 4; ++i) fragment[i] = expand_pair<0>(rows_.pair(step, i), terms[i % 2]);
+  }
+
+  // Moves each byte's exponent to the bottom of T's, then corrects the bias. The NaN code reads as 480.
+  template <int kHalf>
+  static __device__ std::uint32_t expand_pair(std::uint32_t word, std::uint32_t term) {
+    constexpr int kShift = kIsHalf<T> ? 7 : 4;
+    std::uint32_t sign_extended;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended) : "r"(word), "n"(0x9180 + kHalf * 0x2222));
+    return multiply_pairs<T>(sign_extended << kShift & both_halves(0x8000 | 0x7F << kShift), term);
   }
 
  private:

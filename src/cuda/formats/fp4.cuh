@@ -13,8 +13,10 @@ __device__ void expand_fp4(std::uint32_t word, std::uint32_t lower_factor, std::
   fragment[0] = word & kCodeBits;
   fragment[1] = word << 3 & kCodeBits;
   fragment[2] = word << 6 & kCodeBits;
-  fragment[3] = masked_or(word << 1, both_halves(0x8000),
-                          masked_or(word >> 5, both_halves(0x0100), word >> 4 & both_halves(0x00C0)));
+  // One multiplication moves two bits up by one place and the sign by six.
+  const std::uint32_t last = word >> 5;
+  fragment[3] =
+      masked_or((last & both_halves(0x0260)) * 0x42, both_halves(0x80C0), last & both_halves(0x0100));
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if constexpr (kIsHalf<T>) fragment[i] = (fragment[i] | fragment[i] << 3) & both_halves(0x8E00);
@@ -22,35 +24,29 @@ __device__ void expand_fp4(std::uint32_t word, std::uint32_t lower_factor, std::
   }
 }
 
-// Byte `index` of a word, in both halves.
-__device__ inline std::uint32_t spread_byte(std::uint32_t word, int index) {
-  return __byte_perm(word, 0, 0x4040 + index * 0x0101);
-}
-
-// The index of a lane's two rows among the 16 such pairs of a record.
-__device__ inline int row_pair_index(int row) { return row % kRecordRows / 2 + lane_index() / 4; }
-
 // fp16 lacks the range to hold the scales, so there they always go on the sums.
-template <typename T, bool kFolded = !kIsHalf<T>>
+template <typename T>
 class Mxfp4 {
+  static constexpr bool kFolded = !kIsHalf<T>;
+
  public:
   using Type = T;
   static constexpr int kBits = 4;
   static constexpr int kRecordBytes = record_bytes(Format::mxfp4);
   static constexpr Scaling kScaling = kFolded ? Scaling::folded : Scaling::inline_blocks;
-  static constexpr float kFactor = kFolded ? static_cast<float>(std::uint64_t{1} << kMxfp4Shift) : 1;
+  static constexpr float kFactor = kFolded ? kMxFactor : 1;
 
   template <typename Tile>
   __device__ void read(const Tile& tile, int row, int slab) {
-    const unsigned char* record = tile.record(row, slab, kRecordBytes);
-    words_ = {record, row};
-    scales_ = reinterpret_cast<const std::uint32_t*>(record + kRecordValueBytes)[row_pair_index(row)];
+    words_ = RecordWords(tile.template values<kRecordBytes>(row, slab));
+    scales_ = reinterpret_cast<const std::uint32_t*>(
+        tile.template scales<kRecordBytes>(row, slab))[lane_index() / 4];
   }
 
-  __device__ void expand(int step, const ZeroPoints& /*zeros*/, Fragment& fragment) const {
+  __device__ void expand(int step, const RowTerms& /*terms*/, Fragment& fragment) const {
     if constexpr (kFolded) {
-      expand_fp4<T>(words_[step], spread_byte(scales_, step / 2) << 7,
-                    spread_byte(scales_, 2 + step / 2) << 7, fragment);
+      const std::uint32_t factors = (step < 2 ? scales_ << 7 : scales_ >> 1) & both_halves(0xFF << 7);
+      expand_fp4<T>(words_[step], spread_half(factors, 0), spread_half(factors, 1), fragment);
     } else {
       constexpr std::uint32_t kUndo = both_halves(power_of_two<T>(kIsHalf<T> ? 14 : 126));
       expand_fp4<T>(words_[step], kUndo, kUndo, fragment);
@@ -81,17 +77,20 @@ class Nvfp4 {
 
   template <typename Tile>
   __device__ void read(const Tile& tile, int row, int slab) {
-    const unsigned char* record = tile.record(row, slab, kRecordBytes);
-    words_ = {record, row};
-    scales_ = reinterpret_cast<const uint2*>(record + kRecordValueBytes)[row_pair_index(row)];
+    words_ = RecordWords(tile.template values<kRecordBytes>(row, slab));
+    scales_ = reinterpret_cast<const uint2*>(tile.template scales<kRecordBytes>(row, slab))[lane_index() / 4];
   }
 
-  __device__ void expand(int step, const ZeroPoints& /*zeros*/, Fragment& fragment) const {
+  __device__ void expand(int step, const RowTerms& /*terms*/, Fragment& fragment) const {
     constexpr std::uint32_t kRebias =
         both_halves(power_of_two<T>((kIsHalf<T> ? 14 : 126) - kShift - kNvfp4Bias));
     constexpr int kMantissaShift = kIsHalf<T> ? 7 : 4;
-    expand_fp4<T>(words_[step], (spread_byte(scales_.x, step) << kMantissaShift) + kRebias,
-                  (spread_byte(scales_.y, step) << kMantissaShift) + kRebias, fragment);
+    // Every other step's factors are made together.
+    const auto factor = [&](std::uint32_t bytes) {
+      return spread_half((__byte_perm(bytes, 0, 0x4240 + step % 2 * 0x0101) << kMantissaShift) + kRebias,
+                         step / 2);
+    };
+    expand_fp4<T>(words_[step], factor(scales_.x), factor(scales_.y), fragment);
   }
 
  private:

@@ -10,9 +10,13 @@
 // A codec has:
 //   kBits; kScaling; kFactor, by which its sums must be multiplied;
 //   read(tile, first of the 16 rows, slab of 64 inputs);
-//   expand(step of 16 inputs, zero points, fragment);
+//   expand(step of 16 inputs, row terms, fragment);
+//   with Scaling::groups, kPlainTerm, the term of a row that has none of its own;
 //   with Scaling::inline_blocks, scale(step, upper row).
 namespace moekit::cuda {
+
+// What sums lack when MX scales are folded into bf16 weights.
+inline constexpr float kMxFactor = static_cast<float>(std::uint64_t{1} << kMxfp4Shift);
 
 enum class Scaling : std::uint8_t {
   // The fragments already hold scale times value.
@@ -23,8 +27,11 @@ enum class Scaling : std::uint8_t {
   groups,
 };
 
-// Of a lane's two rows.
-using ZeroPoints = std::uint32_t[2];
+// What a codec needs to know of the current group of each of a lane's two rows, such as its zero point.
+using RowTerms = std::uint32_t[2];
+
+template <int kRecordBytes>
+inline constexpr int kHalfScaleBytes = (kRecordBytes - kRecordValueBytes) / 2;
 
 // The weights of one pipeline stage: kSlabs runs of 64 inputs of each of kRows rows.
 // 8-bit ones lie in swizzled lines, [slab / 2][row]; 4-bit ones in records, [row / 32][slab].
@@ -32,8 +39,18 @@ template <int kRows, int kSlabs>
 struct WeightTile {
   const unsigned char* bytes;
 
-  [[nodiscard]] __device__ const unsigned char* record(int row, int slab, int record_size) const {
-    return bytes + (row / kRecordRows * kSlabs + slab) * record_size;
+  // Those of the 16 rows from `row`.
+  template <int kRecordBytes>
+  [[nodiscard]] __device__ const unsigned char* values(unsigned row, int slab) const {
+    return record<kRecordBytes>(row, slab) + row / 16 % 2 * (kRecordValueBytes / 2);
+  }
+  template <int kRecordBytes>
+  [[nodiscard]] __device__ const unsigned char* scales(unsigned row, int slab) const {
+    return record<kRecordBytes>(row, slab) + kRecordValueBytes + row / 16 % 2 * kHalfScaleBytes<kRecordBytes>;
+  }
+  template <int kRecordBytes>
+  [[nodiscard]] __device__ const unsigned char* record(unsigned row, int slab) const {
+    return bytes + slab * kRecordBytes + row / kRecordRows * (kSlabs * kRecordBytes);
   }
   [[nodiscard]] __device__ const unsigned char* lines(int slab) const {
     return bytes + slab / 2 * kRows * kLineBytes;
@@ -42,10 +59,27 @@ struct WeightTile {
 
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 
+// For a float of any type. It is inlined so often that branches would double the time to compile.
+__device__ inline float float_of_bits(std::uint32_t bits, DType type) {
+  const int shift = (type == DType::bf16 ? 16 : 0) + (type == DType::e8m0 ? 23 : 0);
+  auto value = __uint_as_float(bits << shift);
+  asm("{\n\t.reg .pred half;\n\tsetp.ne.s32 half, %2, 0;\n\t@half cvt.f32.f16 %0, %1;\n}"
+      : "+f"(value)
+      : "h"(static_cast<std::uint16_t>(bits)), "r"(int{type == DType::fp16}));
+  return value;
+}
+
 template <typename T>
 inline constexpr bool kIsHalf = std::is_same_v<T, __half>;
 
 constexpr std::uint32_t both_halves(std::uint32_t bits) { return bits * 0x10001; }
+
+// One half of a pair, twice. Written so, it becomes a selector on the instruction that reads it.
+__device__ inline std::uint32_t spread_half(std::uint32_t pair, int half) {
+  const auto halves = reinterpret_cast<const __half2&>(pair);
+  const __half2 spread = half == 0 ? __low2half2(halves) : __high2half2(halves);
+  return reinterpret_cast<const std::uint32_t&>(spread);
+}
 
 // The bits of 2^exponent in T.
 template <typename T>
@@ -90,9 +124,8 @@ inline constexpr std::uint32_t kIntegerBase = both_halves(power_of_two<T>(kIsHal
 class RecordWords {
  public:
   RecordWords() = default;
-  __device__ RecordWords(const unsigned char* record, int row)
-      : words_(*reinterpret_cast<const Packed<std::uint32_t, 4>*>(
-            record + (row % kRecordRows / 16 * kWarpSize + lane_index()) * kChunkBytes)) {}
+  __device__ explicit RecordWords(const unsigned char* values)
+      : words_(reinterpret_cast<const Packed<std::uint32_t, 4>*>(values)[lane_index()]) {}
 
   [[nodiscard]] __device__ std::uint32_t operator[](int step) const { return words_.values[step]; }
 

@@ -34,8 +34,10 @@ struct ThreadRows {
 
 // Walks a thread's scales and zero points along the inputs, 32 at a time. Each group's are fetched while
 // the one before it is multiplied, and not looked at until they are needed.
-template <int kGroups, bool kHasZeroPoints>
+template <typename Codec, int kGroups>
 class GroupScales {
+  static constexpr bool kHasZeroPoints = Codec::kBits == 4;
+
  public:
   static constexpr int kUnitDepth = 32;
 
@@ -57,7 +59,7 @@ class GroupScales {
 #pragma unroll
       for (int upper = 0; upper < 2; ++upper) {
         offsets_[group][upper] = static_cast<std::uint32_t>(rows.first_scale(gemm, 0, group, upper));
-        next_zeros_[group][upper] = 8;
+        zeros_[group][upper] = next_zeros_[group][upper] = Codec::kPlainTerm;
       }
     }
     fetch();
@@ -66,12 +68,10 @@ class GroupScales {
   // Whether the next unit is the first of a group.
   [[nodiscard]] __device__ bool starts_group() const { return units_left_ == 0; }
   // Those of the next unit.
-  [[nodiscard]] __device__ const ZeroPoints& zeros(int group) const { return zeros_[group]; }
+  [[nodiscard]] __device__ const RowTerms& zeros(int group) const { return zeros_[group]; }
   // That of the last unit.
   [[nodiscard]] __device__ float scale(int group, int upper) const {
-    const std::uint32_t bits = scale_bits_[group][upper];
-    if (type_ == DType::fp16) return __half2float(__ushort_as_half(bits));
-    return __uint_as_float(bits << (type_ == DType::fp32 ? 0 : type_ == DType::bf16 ? 16 : 23));
+    return float_of_bits(scale_bits_[group][upper], type_);
   }
 
   // Call before expanding a unit.
@@ -122,8 +122,8 @@ class GroupScales {
   std::uint32_t offsets_[kGroups][2];
   std::uint32_t scale_bits_[kGroups][2] = {};
   std::uint32_t next_scale_bits_[kGroups][2];
-  ZeroPoints zeros_[kGroups] = {};
-  ZeroPoints next_zeros_[kGroups];
+  RowTerms zeros_[kGroups] = {};
+  RowTerms next_zeros_[kGroups];
   DType type_;
   int units_per_group_;
   int units_left_ = 0;
@@ -138,7 +138,7 @@ class CodecScales {
  public:
   __device__ CodecScales(const Gemm& /*gemm*/, const ThreadRows<kGroups>& /*rows*/, int /*expert*/) {}
 
-  [[nodiscard]] __device__ const ZeroPoints& zeros(int /*group*/) const { return zeros_; }
+  [[nodiscard]] __device__ const RowTerms& zeros(int /*group*/) const { return zeros_; }
   [[nodiscard]] __device__ float scale(int group, int upper) const { return scales_[group][upper]; }
   __device__ void prepare_unit() {}
 
@@ -149,7 +149,7 @@ class CodecScales {
   }
 
  private:
-  ZeroPoints zeros_ = {};
+  RowTerms zeros_ = {};
   float scales_[kGroups][2] = {};
 };
 
@@ -190,7 +190,7 @@ class RowScales {
   }
 
  private:
-  std::conditional_t<kInTensor, GroupScales<kGroups, Codec::kBits == 4>, CodecScales<kGroups>> source_;
+  std::conditional_t<kInTensor, GroupScales<Codec, kGroups>, CodecScales<kGroups>> source_;
 };
 
 }  // namespace moekit::cuda

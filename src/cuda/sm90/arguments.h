@@ -54,7 +54,7 @@ void launch_e4m3(const Launch& launch, DType io_type);
 void launch_int8(const Launch& launch, DType io_type);
 void launch_int4(const Launch& launch, DType io_type);
 void launch_nvfp4(const Launch& launch, DType io_type);
-void launch_mxfp4(const Launch& launch, DType io_type, Family family);
+void launch_mxfp4(const Launch& launch, DType io_type);
 
 // The first pass of the fused tactics, which must follow the sort.
 struct BlockPass {

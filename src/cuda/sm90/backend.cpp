@@ -28,21 +28,21 @@ bool suits_fp8_cores(const Projection& projection, int depth) {
          grid.column_offset % kInputBlock == 0;
 }
 
+bool has_input_blocks(const LayerSpec& spec) {
+  return spec->input_format == InputFormat::fp8_block || spec->input_format == InputFormat::fp8_block_e8m0;
+}
+
 Family family_of(const LayerSpec& spec, const ExpertWeights& weights) {
   const Format format = spec->format;
   const InputFormat input = spec->input_format;
   if (!is_quantized(format)) return Family::dense;
-  if (format == Format::nvfp4) return Family::expanded;
-  if (format == Format::mxfp4) {
-    const bool input_blocks = input == InputFormat::fp8_block || input == InputFormat::fp8_block_e8m0;
-    return spec.io_type() == DType::bf16 && !input_blocks ? Family::expanded : Family::expanded_groups;
-  }
+  if (is_four_bit(format)) return Family::expanded_nibbles;
   const bool both_fp8 =
       storage_type(format) == DType::fp8_e4m3 && format != Format::mxfp8 && input != InputFormat::plain;
   return both_fp8 && suits_fp8_cores(weights.gate, spec->hidden) &&
                  suits_fp8_cores(weights.up, spec->hidden) && suits_fp8_cores(weights.down, spec->inter)
              ? Family::fp8
-             : Family::expanded_groups;
+             : Family::expanded_bytes;
 }
 
 // For layers of Family::fp8.
@@ -84,6 +84,8 @@ class Sm90Executor final : public GpuExecutor {
     const Shape shape = shape_of(family, tactic);
     if (!shape.exists()) return "it has no kernel for these formats";
     if (family == Family::fp8_fused) return fused_refusal(spec(), weights);
+    if (expands(family) && has_input_blocks(spec()) && shape.tokens > kMostTokensInBlocks)
+      return "it has no kernel for these formats";
     if (shape.half_rows() < 64 && has_transposed(weights))
       return "its tiles are narrower than a line of transposed weights";
     return std::nullopt;
@@ -92,11 +94,10 @@ class Sm90Executor final : public GpuExecutor {
   [[nodiscard]] int preferred_tactic(const ExpertWeights& weights, const Batch& batch) const override {
     const Family family = family_of(spec(), weights);
     const double rows = rows_per_expert(batch);
-    const bool expands = family == Family::expanded || family == Family::expanded_groups;
     if (family == Family::dense ? rows <= 8 && !has_transposed(weights) : batch.tokens() <= 2)
       return kStreamNarrow;
     if (rows <= 20) return kStream;
-    if (expands) return family == Family::expanded ? kWide : kMedium;
+    if (expands(family)) return rows <= 52 || has_input_blocks(spec()) ? kMedium : kWide;
     if (family == Family::dense) return rows <= 170 ? kMedium : kWidePair;
     if (fused_refusal(spec(), weights)) return rows <= 80 ? kMedium : kWide;
     return rows >= 384 && spec()->inter >= kWideExpert ? kFusedPair : kFused;

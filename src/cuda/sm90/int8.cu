@@ -5,8 +5,8 @@
 namespace moekit::cuda::sm90 {
 
 void launch_int8(const Launch& launch, DType io_type) {
-  if (io_type == DType::fp16) return launch_tactic<ExpandingMath<Int8<__half>>>(launch);
-  launch_tactic<ExpandingMath<Int8<__nv_bfloat16>>>(launch);
+  if (io_type == DType::fp16) return launch_tactic<ExpandingMath<Int8<__half>, false>>(launch);
+  launch_tactic<ExpandingMath<Int8<__nv_bfloat16>, false>>(launch);
 }
 
 }  // namespace moekit::cuda::sm90

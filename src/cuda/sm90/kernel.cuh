@@ -17,7 +17,7 @@
 namespace moekit::cuda::sm90 {
 
 // Multiplies at the narrowest width that holds the tile's tokens.
-template <typename Tile, int kWidth = 8>
+template <typename Tile, int kWidth = least_width(Tile::kFamily, Tile::kTokens)>
 __device__ __forceinline__ void multiply_piece(const Piece<Tile>& piece, Sums<Tile>& sums) {
   if constexpr (kWidth < Tile::kTokens) {
     if (piece.rows.tile.rows > kWidth)
@@ -74,7 +74,8 @@ __device__ __forceinline__ void consume(const KernelArguments& arguments, const 
                                         SharedState<Tile>& shared, int consumer) {
   RingCursor<Tile::kStages> stage;
   RingCursor<kConsumers> turn;
-  shared.for_each_work([&](const Work& work, const RingCursor<kQueueLength>& place) {
+  shared.for_each_work([&](const Work& work,
+                           const RingCursor<kQueueLength>& place) __attribute__((always_inline)) {
     const Gemm& gemm = arguments.gemms[work.gemm];
     if (Tile::kQuantized && work.is_pass) {
       if constexpr (Tile::kQuantized) run_pass(arguments, work);

@@ -79,7 +79,7 @@ void launch_family(const Launch& launch, Family family, const Gemm& gemm) {
     case Format::fp16:
       return launch_fp16(launch, is_transposed(gemm.layout));
     case Format::mxfp4:
-      return launch_mxfp4(launch, type, family);
+      return launch_mxfp4(launch, type);
     case Format::nvfp4:
       return launch_nvfp4(launch, type);
     case Format::int4:

@@ -4,10 +4,9 @@
 
 namespace moekit::cuda::sm90 {
 
-void launch_mxfp4(const Launch& launch, DType io_type, Family family) {
-  if (family == Family::expanded) return launch_tactic<ExpandingMath<Mxfp4<__nv_bfloat16>>>(launch);
+void launch_mxfp4(const Launch& launch, DType io_type) {
   if (io_type == DType::fp16) return launch_tactic<ExpandingMath<Mxfp4<__half>>>(launch);
-  launch_tactic<ExpandingMath<Mxfp4<__nv_bfloat16, false>>>(launch);
+  launch_tactic<ExpandingMath<Mxfp4<__nv_bfloat16>>>(launch);
 }
 
 }  // namespace moekit::cuda::sm90

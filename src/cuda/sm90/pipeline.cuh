@@ -152,7 +152,7 @@ struct SharedState {
 
   // Calls visit(work, its place in the queue) for each piece that the block claims.
   template <typename Visit>
-  __device__ void for_each_work(Visit visit) {
+  __device__ __forceinline__ void for_each_work(Visit visit) {
     for (RingCursor<kQueueLength> cursor;; cursor.advance()) {
       announced[cursor.slot].wait(cursor.parity);
       const Work work = queue[cursor.slot];

@@ -16,13 +16,19 @@ enum class Family : std::uint8_t {
   dense,
   // FP8 weights and inputs. Each 128 inputs are summed apart, then scaled and added in fp32.
   fp8,
-  // Weights are expanded in registers, scales and all.
-  expanded,
-  // Weights are expanded in registers. Each group is summed apart, then scaled and added.
-  expanded_groups,
+  // 4-bit and 8-bit weights, expanded in registers.
+  expanded_nibbles,
+  expanded_bytes,
   // As fp8, but with the tokens on wgmma's M side, and GEMM 1 quantising its own results.
   fp8_fused,
 };
+
+constexpr bool expands(Family family) {
+  return family == Family::expanded_nibbles || family == Family::expanded_bytes;
+}
+
+// With expanded weights, only tiles up to this size take inputs that have a scale for each block.
+inline constexpr int kMostTokensInBlocks = 64;
 
 // The sizes that make a tactic out of the one kernel in kernel.cuh.
 struct Shape {
@@ -50,6 +56,11 @@ struct Shape {
   [[nodiscard]] constexpr int own_sort_slots() const { return tokens <= 32 ? 256 : 0; }
 };
 
+// Large tiles of expanded weights seldom have so few tokens that narrower products would be worth their code.
+constexpr int least_width(Family family, int most_tokens) {
+  return expands(family) && most_tokens > 32 ? 32 : 8;
+}
+
 // An expert's rows are cut into tiles at multiples of this: a smaller difference would save nothing.
 constexpr int token_step(Family family) { return family == Family::fp8_fused ? 64 : 16; }
 
@@ -66,8 +77,8 @@ constexpr Shape shape_of(Family family, int tactic) {
       // stream_narrow         stream                medium                wide
       {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  160, 1, 4}, {}}},                     // dense
       {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  112, 1, 4}, {2, false, 112, 1, 8}}},  // fp8
-      {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {},                    {2, false, 160, 1, 8}}},  // expanded
-      {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {2, false, 64,  2, 8}, {}}},                     // groups
+      {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {2, false, 64,  2, 8}, {2, false, 160, 1, 8}}},  // nibbles
+      {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {2, false, 64,  2, 8}, {2, false, 144, 2, 8}}},  // bytes
   }};
   // clang-format on
   return kShapes.at(static_cast<std::size_t>(family)).at(tactic);

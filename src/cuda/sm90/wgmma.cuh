@@ -41,7 +41,7 @@ __device__ inline void pin(std::uint32_t& value) { asm volatile("" : "+r"(value)
 template <typename Element, int kCount>
 __device__ void pin(Element (&values)[kCount]) {
 #pragma unroll
-  for (Element& value : values) pin(value);
+  for (int i = 0; i < kCount; ++i) pin(values[i]);
 }
 
 // An asm statement must spell out its operands. The sums come first, then the inputs, whose numbers
