@@ -4,6 +4,8 @@
 
 namespace moekit::cuda {
 
+// A Hopper kernel for a few tokens.
+const Backend& decode_backend();
 // wgmma and TMA kernels for Hopper.
 const Backend& sm90_backend();
 // mma.sync kernels for every GPU from Ampere on.

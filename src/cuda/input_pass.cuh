@@ -37,6 +37,18 @@ class InputPassWarp {
     }
   }
 
+  // For a kernel that fetches its own 16-bit inputs, eight adjacent ones to a lane. Leaves in `values` what a
+  // pass would write, and returns their scale. `row_largest` has the bits of the row's largest magnitude.
+  __device__ float quantize_chunk(const uint4& fetched, int expert, unsigned row_largest,
+                                  float (&values)[8]) {
+    widen(fetched, values);
+    row_largest_ = row_largest;
+    const Scales scales = find_scales(values, expert);
+    Packed<std::uint16_t, kCount / 2> codes{};
+    quantize(scales, values, codes);
+    return scales.written;
+  }
+
  private:
   static constexpr int kCount = kPassChunk / kWarpSize;
   static constexpr int kInFlight = 8;

@@ -26,7 +26,7 @@ class Executor {
   // Judges strides and alignment.
   [[nodiscard]] virtual Refusal refusal(int tactic, const ExpertWeights& weights,
                                         const Batch& batch) const = 0;
-  // The tactic expected to be fastest: one that accepts the tensors, if any does.
+  // The tactic expected to be fastest: one that accepts the tensors, if any does. −1 if a later back end is.
   [[nodiscard]] virtual int preferred_tactic(const ExpertWeights& weights, const Batch& batch) const = 0;
   // For quantised weights, the type that the products are computed in: fp8_e4m3 on FP8 tensor cores, else
   // the type that the weights are expanded to. The kernel's name ends with it.

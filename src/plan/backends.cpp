@@ -8,7 +8,7 @@ namespace moekit {
 std::vector<const Backend*> backends_for(Device::Kind kind) {
   if (kind == Device::Kind::cpu) return {&cpu::backend()};
 #if MOEKIT_WITH_CUDA
-  return {&cuda::sm90_backend(), &cuda::sm80_backend(), &cuda::simt_backend()};
+  return {&cuda::decode_backend(), &cuda::sm90_backend(), &cuda::sm80_backend(), &cuda::simt_backend()};
 #else
   return {};
 #endif

@@ -54,7 +54,11 @@ struct Candidate {
   }
 
   [[nodiscard]] int tactic_for(const ExpertWeights& weights, const Batch& batch) const {
-    return forced_tactic ? *forced_tactic : executor->preferred_tactic(weights, batch);
+    return forced_tactic ? *forced_tactic : std::max(executor->preferred_tactic(weights, batch), 0);
+  }
+
+  [[nodiscard]] bool gives_way(const ExpertWeights& weights, const Batch& batch) const {
+    return executor->preferred_tactic(weights, batch) < 0;
   }
 };
 
@@ -194,6 +198,7 @@ struct Plan::State {
     if (row.candidate != nullptr && !row.refusal(weights, chunk)) return row;
     Choice choice;
     for (const Candidate& candidate : candidates) {
+      if (&candidate != &candidates.back() && candidate.gives_way(weights, chunk)) continue;
       choice = {&candidate, candidate.tactic_for(weights, chunk)};
       if (!choice.refusal(weights, chunk)) return choice;
     }

@@ -135,8 +135,9 @@ class FastBackEnds : public DeviceTest {
       setup.tokens = tokens;
       const LayerData data(setup, device());
       const std::string fastest = gpu_info().capability == 90 ? "sm90" : "sm80";
-      EXPECT_TRUE(choice_within("", data).starts_with(fastest + "."))
-          << setup.describe() << ": the automatic choice is " << choice_within("", data);
+      const std::string automatic = choice_within("", data);
+      EXPECT_TRUE(automatic.starts_with(fastest + ".") || automatic.starts_with("decode."))
+          << setup.describe() << ": the automatic choice is " << automatic;
       for (const std::string& back_end : std::set<std::string>{fastest, "sm80"}) {
         EXPECT_TRUE(choice_within(back_end, data).starts_with(back_end + "."))
             << setup.describe() << ": " << back_end << " " << choice_within(back_end, data);

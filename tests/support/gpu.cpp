@@ -8,7 +8,7 @@
 #include "moekit/error.h"
 
 #if MOEKIT_WITH_CUDA
-#include "cuda/api.h"
+#include "cuda/capture.h"
 #endif
 
 namespace moekit::test {
@@ -34,11 +34,25 @@ std::function<void()> capture_graph(const std::function<void(void* stream)>& enq
   return [graph = std::make_shared<cuda::TimedGraph>(0, enqueue)] { static_cast<void>(graph->replay(1)); };
 }
 
+void run_side_by_side(const std::function<void(void* stream)>& first,
+                      const std::function<void(void* stream)>& second) {
+  const cuda::Stream streams[] = {cuda::make_stream(), cuda::make_stream()};
+  cuda::check(cudaDeviceSynchronize(), "waiting for earlier work");
+  first(streams[0].get());
+  second(streams[1].get());
+  cuda::check(cudaDeviceSynchronize(), "waiting for two streams");
+}
+
 #else
 
 const cuda::DeviceInfo& gpu_info() { throw Unsupported("moekit was built without CUDA"); }
 
 std::function<void()> capture_graph(const std::function<void(void* stream)>& /*enqueue*/) {
+  throw Unsupported("moekit was built without CUDA");
+}
+
+void run_side_by_side(const std::function<void(void* stream)>& /*first*/,
+                      const std::function<void(void* stream)>& /*second*/) {
   throw Unsupported("moekit was built without CUDA");
 }
 

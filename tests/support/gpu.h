@@ -17,4 +17,8 @@ std::size_t bytes_in_use(Device device);
 // waits. The capture fails if `enqueue` allocates or waits.
 std::function<void()> capture_graph(const std::function<void(void* stream)>& enqueue);
 
+// Lets each function put work on a stream of its own, and waits for both.
+void run_side_by_side(const std::function<void(void* stream)>& first,
+                      const std::function<void(void* stream)>& second);
+
 }  // namespace moekit::test

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "cuda/api.h"
+#include "cuda/packed_layout.h"
 #include "layer/fail.h"
 
 namespace moekit::cuda::sm90 {
@@ -18,22 +19,34 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-// A box is one line of 128 bytes by `box_lines`.
-CUtensorMap make_map(const void* data, DType type, std::initializer_list<cuuint64_t> sizes,
-                     std::initializer_list<cuuint64_t> byte_strides, cuuint32_t box_lines) {
+struct Encoding {
+  CUtensorMapDataType type;
+  CUtensorMapSwizzle swizzle;
+  CUtensorMapL2promotion promotion;
+};
+
+CUtensorMap encode_map(const void* data, const Encoding& encoding, std::initializer_list<cuuint64_t> sizes,
+                       std::initializer_list<cuuint64_t> byte_strides, const std::array<cuuint32_t, 5>& box) {
   static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_encoder();
-  const std::array<cuuint32_t, 4> box = {static_cast<cuuint32_t>(128 / size_of(type)), box_lines, 1, 1};
-  const std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
+  const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, size_of(type) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
-             sizes.size(), const_cast<void*>(data), sizes.begin(), byte_strides.begin(), box.data(),
-             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, encoding.type, sizes.size(), const_cast<void*>(data), sizes.begin(), byte_strides.begin(),
+             box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, encoding.swizzle, encoding.promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail<DeviceError>("CUDA failed while describing a tensor to TMA: error {}", static_cast<int>(status));
   }
   return map;
+}
+
+// A box is one line of 128 bytes by `box_lines`.
+CUtensorMap make_map(const void* data, DType type, std::initializer_list<cuuint64_t> sizes,
+                     std::initializer_list<cuuint64_t> byte_strides, cuuint32_t box_lines) {
+  return encode_map(data,
+                    {size_of(type) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B},
+                    sizes, byte_strides, {static_cast<cuuint32_t>(128 / size_of(type)), box_lines, 1, 1, 1});
 }
 
 }  // namespace
@@ -61,6 +74,22 @@ CUtensorMap tile_rows_map(const SortedRows& matrix, int box_rows) {
   return make_map(matrix.data, matrix.type,
                   {columns, kTileEdge, static_cast<cuuint64_t>(matrix.rows) + 1, kTileEdge + 1},
                   {row_bytes, row_bytes, kWrapStep - row_bytes}, box_rows);
+}
+
+CUtensorMap record_map(const Gemm& gemm, int half, RecordPart part, int slabs) {
+  const Matrices& matrices = gemm.matrices_of_half(half);
+  const cuuint64_t record = record_bytes(gemm.format);
+  const bool values = part == RecordPart::values;
+  const cuuint32_t half_bytes = (values ? kRecordValueBytes : record - kRecordValueBytes) / 2;
+  const cuuint32_t half_words = half_bytes / sizeof(std::uint32_t);
+  const cuuint64_t row_records = ceil_div(gemm.depth, kRecordDepth);
+  const cuuint64_t record_rows = ceil_div(gemm.width, kRecordRows);
+  return encode_map(
+      static_cast<const std::byte*>(matrices.weight) + (values ? 0 : kRecordValueBytes),
+      {CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE},
+      {half_words, 2, row_records, record_rows, static_cast<cuuint64_t>(gemm.experts)},
+      {half_bytes, record, record * row_records, gemm.experts == 1 ? record : matrices.expert_stride},
+      {half_words, 1, static_cast<cuuint32_t>(slabs), 1, 1});
 }
 
 }  // namespace moekit::cuda::sm90

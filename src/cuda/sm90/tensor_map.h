@@ -26,4 +26,10 @@ struct SortedRows {
 inline constexpr int kTileEdge = 1 << 30;
 CUtensorMap tile_rows_map(const SortedRows& matrix, int box_rows);
 
+enum class RecordPart : std::uint8_t { values, scales };
+
+// The same for packed weights: that part of 16 rows of `slabs` adjacent records. A box's coordinates are 0,
+// which half of the record, the slab, the row of records and the expert.
+CUtensorMap record_map(const Gemm& gemm, int half, RecordPart part, int slabs);
+
 }  // namespace moekit::cuda::sm90
