@@ -30,6 +30,8 @@ class RouterOutput(NamedTuple):
 class Experts(nn.Module):
     """Stacked expert weights, in the default layout of `fused_experts`."""
 
+    is_shard = False
+
     def __init__(
         self, experts: int, hidden: int, inter: int, activation: str, bias: bool, **factory: Any
     ) -> None:
@@ -44,6 +46,11 @@ class Experts(nn.Module):
         self.sizes = (experts, rows, hidden, inter)
         self.reset_parameters()
 
+    @property
+    def num_experts(self) -> int:
+        """How many the ids choose among, under transformers' name for it."""
+        return self.sizes[0]
+
     def reset_parameters(self) -> None:
         """Starts each expert as `nn.Linear` starts."""
         for weight, bias in ((self.w_gate_up, self.b_gate_up), (self.w_down, self.b_down)):
@@ -53,7 +60,7 @@ class Experts(nn.Module):
                 nn.init.uniform_(bias, -bound, bound)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, **options: Any) -> Tensor:
-        options["b_gate_up"], options["b_down"] = self.b_gate_up, self.b_down
+        options = {"b_gate_up": self.b_gate_up, "b_down": self.b_down, **options}
         add_lora_options(self, options)
         if self.quantized is not None:
             return self.quantized.forward(x, topk_ids, topk_weights, self.activation, **options)

@@ -1,4 +1,4 @@
-"""Records the experts that a transformers model's tokens choose, for `moekit bench --trace`."""
+"""Records the experts that a model's tokens choose, for `moekit bench --trace` and for placing them."""
 
 import os
 from collections.abc import Iterator
@@ -41,6 +41,14 @@ class Trace:
     def ids(self) -> dict[str, Tensor]:
         """The ids, int32 [tokens, top_k] on the CPU, by the name of each MoE layer that ran."""
         return {layer.name: torch.cat(layer.calls).cpu() for layer in self._layers if layer.calls}
+
+    def counts(self) -> dict[str, Tensor]:
+        """How many slots chose each expert, int64 [experts] on the CPU, by the names that `ids` has."""
+        experts = {layer.name: layer.experts for layer in self._layers}
+        return {
+            name: ids[(ids >= 0) & (ids < experts[name])].bincount(minlength=experts[name])
+            for name, ids in self.ids().items()
+        }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, which replaces `path` whole or not at all."""

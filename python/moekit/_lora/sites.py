@@ -116,6 +116,10 @@ def _plain(path: str) -> str:
 
 
 def _block_sites(block: MoE, path: str) -> Iterator[Site]:
+    if block.experts.is_shard:
+        raise ValueError(
+            f"{path} is sharded; add or load adapters before `shard`, and get them with `gather_parameters`"
+        )
     experts, rows, hidden, inter = block.experts.sizes
     shapes = (experts, rows, hidden), (experts, hidden, inter)
     for slot, parameter, shape in zip(SLOTS, ("w_gate_up", "w_down"), shapes, strict=True):
