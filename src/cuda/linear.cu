@@ -98,7 +98,7 @@ void linear(int device_index, const LinearTensors& tensors, const Execution& exe
   if ((few_tiles && !tensors.batch_invariant) || gemm.width == 1) {
     launch_chained(dot_kernel, {dot_blocks, kThreads}, work, execution.stream);
   } else if (fits_tensor_cores) {
-    sm80::multiply_dense(sm80::tactic_for(gemm.format, work.dense_rows), work, execution.stream);
+    sm80::multiply_dense(sm80::tactic_for(work.dense_rows), work, execution.stream);
   } else {
     simt::multiply(work, execution.stream);
   }

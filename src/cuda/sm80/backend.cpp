@@ -1,5 +1,4 @@
 #include "cuda/backends.h"
-#include "cuda/counters.h"
 #include "cuda/executor.h"
 #include "cuda/sm80/gemm.h"
 
@@ -8,15 +7,14 @@ namespace {
 
 class Sm80Executor final : public GpuExecutor {
  public:
-  Sm80Executor(const LayerSpec& spec, Device device, std::int64_t chunk_tokens)
-      : GpuExecutor(spec, device, chunk_tokens), counters_(device.index, 2) {}
+  using GpuExecutor::GpuExecutor;
 
   [[nodiscard]] Refusal refusal(int /*tactic*/, const ExpertWeights& weights,
                                 const Batch& batch) const override {
     return tensor_core_refusal(spec(), weights, batch);
   }
   [[nodiscard]] int preferred_tactic(const ExpertWeights& /*weights*/, const Batch& batch) const override {
-    return sm80::tactic_for(spec()->format, rows_per_expert(batch));
+    return sm80::tactic_for(rows_per_expert(batch));
   }
   [[nodiscard]] DType product_type(int /*tactic*/, const ExpertWeights& /*weights*/) const override {
     return spec().io_type();
@@ -29,22 +27,9 @@ class Sm80Executor final : public GpuExecutor {
   }
   void multiply(int tactic, const ExpertWeights& /*weights*/, const LayerGemms& work,
                 void* stream) const override {
-    if (!is_quantized(spec()->format)) {
-      return launch_in_turn(work, stream,
-                            [&](const BlockGemm& gemm) { sm80::multiply_dense(tactic, gemm, stream); });
-    }
-    for (int index = 0; index < 2; ++index) {
-      const InputPass& pass = work.passes.at(index);
-      sm80::multiply_quantized(tactic,
-                               {{.gemm = work.gemms.at(index), .slots = work.slots, .tiles = work.tiles},
-                                pass,
-                                pass_blocks(pass, work.tiles),
-                                counters_.data()},
-                               stream);
-    }
+    const auto multiply_one = is_quantized(spec()->format) ? sm80::multiply_quantized : sm80::multiply_dense;
+    launch_in_turn(work, stream, [&](const BlockGemm& gemm) { multiply_one(tactic, gemm, stream); });
   }
-
-  Counters counters_;
 };
 
 class Sm80Backend final : public Backend {
@@ -56,9 +41,8 @@ class Sm80Backend final : public Backend {
     for (const sm80::Shape& shape : sm80::kShapes) names.emplace_back(shape.name);
     return names;
   }
-  [[nodiscard]] std::optional<std::string> refusal(int tactic, const LayerSpec& spec,
+  [[nodiscard]] std::optional<std::string> refusal(int /*tactic*/, const LayerSpec& spec,
                                                    Device /*device*/) const override {
-    if (tactic == sm80::kWide && is_quantized(spec->format)) return "it has no kernel for quantised weights";
     return tensor_core_refusal(spec);
   }
   // Every tactic sums a row's inputs in order, whatever its tile.

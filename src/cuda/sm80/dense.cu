@@ -3,51 +3,47 @@
 namespace moekit::cuda::sm80 {
 namespace {
 
-template <typename Tile>
-class DenseMultiplier {
+// A warp's operands for one step of 16 inputs, with its first kTokenGroups groups of tokens.
+template <typename Tile, int kTokenGroups>
+class Step {
  public:
-  __device__ DenseMultiplier(const Gemm& /*gemm*/, const BlockTile& tile) : tokens_(tile.tokens.rows) {}
-
-  __device__ void add_stage(const unsigned char* stage, typename Tile::Sums& sums) const {
-    if (Tile::kTokenGroups == 1 || tokens_ > Tile::kTokens - 16) {
-      add<true>(shared_address(stage), sums);
-    } else {
-      add<false>(shared_address(stage), sums);
+  __device__ void read(std::uint32_t stage, int part) {
+    const unsigned lane = threadIdx.x % kWarpSize;
+    const unsigned row = Tile::first_row(0);
+    const int slab = part / 4;
+    const int step = part % 4;
+    const std::uint32_t weights =
+        stage + kept(Tile::kTransposed
+                         ? swizzled(row / 64 * 64 + lane / 16 * 8 + lane % 8, row % 64 / 8 + lane / 8 % 2)
+                         : swizzled(row + lane % 16, lane / 16));
+    const std::uint32_t tokens = stage + kept(Tile::first_token(0) * kLineBytes + token_fragment_offset());
+#pragma unroll
+    for (int group = 0; group < kTokenGroups; ++group) {
+      load_matrices<false>(tokens_[group], along_line(tokens, step) + Tile::kTokensOffset +
+                                               slab * Tile::kSlabBytes +
+                                               group * Tile::kTokenWarps * 16 * kLineBytes);
+    }
+#pragma unroll
+    for (int group = 0; group < Tile::kRowGroups; ++group) {
+      const int lines = slab * Tile::kRows + 16 * (Tile::kTransposed ? step : group);
+      load_matrices<Tile::kTransposed>(
+          weights_[group], along_line(weights, Tile::kTransposed ? group : step) + lines * kLineBytes);
     }
   }
-  __device__ void finish(typename Tile::Sums& /*sums*/) const {}
+
+  __device__ void add_to(typename Tile::Sums& sums) const {
+#pragma unroll
+    for (int group = 0; group < Tile::kRowGroups; ++group) {
+#pragma unroll
+      for (int index = 0; index < kTokenGroups; ++index) {
+        multiply_fragments<typename Tile::Type>(&sums[group][8 * index], weights_[group], tokens_[index]);
+      }
+    }
+  }
 
  private:
-  // With kFull, every group has tokens, and the loop is free of branches.
-  template <bool kFull>
-  __device__ void add(std::uint32_t stage, typename Tile::Sums& sums) const {
-    const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-    for (int part = 0; part < 4 * Tile::kSlabs; ++part) {
-      const int slab = part / 4;
-      const int step = part % 4;
-      Fragment weights[Tile::kRowGroups];
-#pragma unroll
-      for (int group = 0; group < Tile::kRowGroups; ++group) {
-        const int row = Tile::first_row(group);
-        const std::uint32_t offset =
-            Tile::kTransposed
-                ? swizzled(row / 64 * 64 + step * 16 + lane / 16 * 8 + lane % 8, row % 64 / 8 + lane / 8 % 2)
-                : swizzled(row + lane % 16, 2 * step + lane / 16);
-        load_matrices<Tile::kTransposed>(weights[group], stage + slab * Tile::kRows * kLineBytes + offset);
-      }
-#pragma unroll
-      for (int index = 0; index < Tile::kTokenGroups; ++index) {
-        if (!kFull && Tile::first_token(index) >= tokens_) break;
-        multiply_step<typename Tile::Type>(
-            sums, index,
-            stage + Tile::kTokensOffset + slab * Tile::kSlabBytes + Tile::first_token(index) * kLineBytes,
-            step, [&](int group) -> const Fragment& { return weights[group]; });
-      }
-    }
-  }
-
-  int tokens_;
+  Fragment weights_[Tile::kRowGroups];
+  Fragment tokens_[kTokenGroups];
 };
 
 template <typename T, bool kWeightsTransposed>
@@ -56,30 +52,55 @@ struct Dense {
   static constexpr int kBits = 16;
   static constexpr int kRecordBytes = 0;
   static constexpr bool kTransposed = kWeightsTransposed;
+
+  // Each step's operands are read during the step before, even across the barrier between two stages.
   template <typename Tile>
-  using Multiplier = DenseMultiplier<Tile>;
+  static __device__ void multiply(const Gemm& gemm, const TileRows& rows, int weight_tile,
+                                  unsigned char* shared, typename Tile::Sums& sums) {
+    constexpr int kParts = 4 * Tile::kSlabs;
+    const LineLoader<Tile> weights(gemm, rows.tile.expert, weight_tile);
+    const TokenLoader<Tile> tokens(gemm, rows);
+    const std::uint32_t ring = shared_address(shared);
+    const auto load = [&](int index, std::uint32_t stage) {
+      weights.load(index, stage);
+      tokens.load(index, stage + Tile::kTokensOffset);
+      commit_copies();
+    };
+#pragma unroll 1
+    for (int index = 0; index < Tile::kStages; ++index) load(index, ring + index * Tile::kStageBytes);
+    wait_for_copies<Tile::kStages - 1>();
+    __syncthreads();
+
+    const auto run = [&]<int kTokenGroups>(Step<Tile, kTokenGroups> even) {
+      Step<Tile, kTokenGroups> odd;
+      std::uint32_t stage = ring;
+      even.read(stage, 0);
+      const int end = ceil_div(gemm.depth, Tile::kStageDepth) + Tile::kStages;
+#pragma unroll 1
+      for (int ahead = Tile::kStages; ahead < end; ++ahead) {
+#pragma unroll
+        for (int part = 1; part < kParts; ++part) {
+          (part % 2 == 0 ? even : odd).read(stage, part);
+          (part % 2 == 0 ? odd : even).add_to(sums);
+        }
+        wait_for_copies<Tile::kStages - 2>();
+        __syncthreads();
+        const std::uint32_t spent = stage;
+        stage = stage == ring + (Tile::kStages - 1) * Tile::kStageBytes ? ring : stage + Tile::kStageBytes;
+        even.read(stage, 0);
+        load(ahead, spent);
+        odd.add_to(sums);
+      }
+    };
+    // A loop for each count of tokens, since a branch within one would keep its steps from overlapping.
+    if constexpr (Tile::kTokenGroups == 4) {
+      const int groups = ceil_div(rows.tile.rows, 16 * Tile::kTokenWarps);
+      if (groups <= 2) return run(Step<Tile, 2>{});
+      if (groups == 3) return run(Step<Tile, 3>{});
+    }
+    run(Step<Tile, Tile::kTokenGroups>{});
+  }
 };
-
-template <typename Tile>
-__global__ void __launch_bounds__(kThreads) dense_kernel(const __grid_constant__ BlockGemm work) {
-  wait_for_previous_kernel();
-  multiply_tile<Tile>(work, blockIdx.x);
-}
-
-template <typename Operands, int kTactic>
-void launch(const BlockGemm& work, void* stream) {
-  using Sizes = Tile<Operands, kTactic>;
-  launch_chained(dense_kernel<Sizes>,
-                 {block_count(work, Sizes::kRows, Sizes::kTokens), kThreads, Sizes::kSharedBytes}, work,
-                 stream);
-}
-
-template <typename Operands>
-void launch_tactic(int tactic, const BlockGemm& work, void* stream) {
-  constexpr std::array kLaunchers = {launch<Operands, kNarrow>, launch<Operands, kMedium>,
-                                     launch<Operands, kWide>};
-  kLaunchers.at(tactic)(work, stream);
-}
 
 template <typename T>
 void launch_layout(int tactic, const BlockGemm& work, void* stream) {

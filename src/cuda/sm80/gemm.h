@@ -4,7 +4,6 @@
 #include <string_view>
 
 #include "cuda/block_tiles.h"
-#include "cuda/input_pass.h"
 
 namespace moekit::cuda::sm80 {
 
@@ -12,7 +11,8 @@ struct Shape {
   std::string_view name;
   int weight_rows;
   int tokens;
-  // Of the block's four warps, how many lie side by side along the tokens.
+  // Of the block's four warps, how many lie side by side along the tokens. With quantised weights none do, so
+  // that each expands rows of its own.
   int token_warps;
   // Lines of 128 bytes of each 16-bit weight row in one stage of the pipeline.
   int slabs;
@@ -20,7 +20,6 @@ struct Shape {
 
 enum Tactic : int { kNarrow, kMedium, kWide };
 
-// Quantised weights have no wide kernel: each warp needs a second set of sums, and rows of its own to expand.
 inline constexpr std::array kShapes = {
     Shape{.name = "narrow", .weight_rows = 64, .tokens = 16, .token_warps = 1, .slabs = 2},
     Shape{.name = "medium", .weight_rows = 128, .tokens = 64, .token_warps = 1, .slabs = 1},
@@ -28,21 +27,13 @@ inline constexpr std::array kShapes = {
 };
 
 // The tactic for experts of about this many rows.
-inline Tactic tactic_for(Format format, double rows) {
+inline Tactic tactic_for(double rows) {
   if (rows <= 8) return kNarrow;
-  return rows <= 48 || is_quantized(format) ? kMedium : kWide;
+  return rows <= 48 ? kMedium : kWide;
 }
-
-// A GEMM whose launch begins with the blocks of the pass that makes its input.
-struct FusedGemm : BlockGemm {
-  InputPass pass{};
-  int pass_blocks = 0;
-  // Two counters that are zero between launches.
-  unsigned* counters = nullptr;
-};
 
 // Both take 16-bit inputs, any layout but `irregular`, and a width that is a multiple of 4.
 void multiply_dense(int tactic, const BlockGemm& work, void* stream);
-void multiply_quantized(int tactic, const FusedGemm& work, void* stream);
+void multiply_quantized(int tactic, const BlockGemm& work, void* stream);
 
 }  // namespace moekit::cuda::sm80

@@ -11,18 +11,14 @@
 
 namespace moekit::cuda::sm80 {
 
-struct StoredAsRows {
-  static constexpr bool kTransposed = false;
-};
-
-// The sizes of one kernel. `Operands` has the 16-bit type, the weights' bits and layout, and a class
-// Multiplier<Tile> that adds each stage to a warp's sums.
+// The sizes of one kernel. `Operands` has the 16-bit type, the weights' bits and layout, and a function
+// multiply<Tile> that makes a warp's sums.
 template <typename Operands, int kTactic>
 struct Tile : Operands {
   static constexpr bool kQuantized = Operands::kBits < 16;
   static constexpr int kRows = kShapes[kTactic].weight_rows;
   static constexpr int kTokens = kShapes[kTactic].tokens;
-  static constexpr int kTokenWarps = kShapes[kTactic].token_warps;
+  static constexpr int kTokenWarps = kQuantized ? 1 : kShapes[kTactic].token_warps;
   static constexpr int kSlabs = kShapes[kTactic].slabs * (kQuantized ? 2 : 1);
   static constexpr int kStageDepth = kSlabs * kSlabDepth;
 
@@ -48,11 +44,65 @@ struct Tile : Operands {
   static constexpr int kScalesOffset = kTokensOffset + kSlabs * kSlabBytes;
   static constexpr int kScaleBlocks = kQuantized ? kStageDepth / kInputBlock : 0;
   static constexpr int kStageBytes = round_up(kScalesOffset + kScaleBlocks * kTokens * 4, kLineBytes);
-  // Ada and desktop Blackwell allow a block no more than 99 KB.
-  static constexpr int kStages = std::min(99 * 1024 / kStageBytes, 4);
-  static constexpr int kSharedBytes = kStages * kStageBytes;
-  static_assert(kTokens * StagedSums<kRows>::kStride * sizeof(float) <= kSharedBytes);
+  // Ada and desktop Blackwell allow a block no more than 99 KB. Expanding weights gains more from another
+  // block on the SM than from a fourth stage.
+  static constexpr int kStages = std::min(99 * 1024 / kStageBytes, kQuantized ? 3 : 4);
+  static constexpr int kStagedBytes = kTokens * StagedSums<kRows>::kStride * sizeof(float);
+  static_assert(kStagedBytes <= kStages * kStageBytes);
+
+  // The dense loop has no branch, so it fills every stage, if only with zeros.
+  static MOEKIT_HOST_DEVICE int stages_for(int depth) {
+    return kQuantized && depth < kStages * kStageDepth ? ceil_div(depth, kStageDepth) : kStages;
+  }
 };
+
+// Whether the sums want nothing but SwiGLU or no activation at all, and rounding to T.
+template <typename T>
+__device__ bool finishes_plainly(const Gemm& gemm) {
+  return (gemm.activation.kind == Activation::Kind::swiglu ||
+          gemm.activation.kind == Activation::Kind::identity) &&
+         gemm.output_type == kDTypeOf<T> && gemm.addend == nullptr && !gemm.weighs && !gemm.scatters &&
+         gemm.gate.bias == nullptr && gemm.up.bias == nullptr && gemm.taps.adapter_terms == nullptr &&
+         gemm.taps.saved == nullptr;
+}
+
+// StagedSums::finish for those. With no choices left in it, the loop can overlap many tokens.
+template <typename Tile, bool kGated>
+__device__ void finish_plainly(const Gemm& gemm, const TokenTile& tile, int weight_tile,
+                               const float* staged) {
+  using Staged = StagedSums<Tile::kRows>;
+  using Sums = Packed<float, Staged::kCount>;
+  constexpr int kOutputs = kGated ? Staged::kHalfRows : Tile::kRows;
+  constexpr int kLanes = kOutputs / Staged::kCount;
+  constexpr int kStep = kThreads / kLanes;
+  constexpr int kTogether = std::min(Tile::kTokens, 32) / kStep;
+  const int column = threadIdx.x % kLanes * Staged::kCount;
+  const int output = weight_tile * kOutputs + column;
+  if (output >= gemm.width) return;
+  auto* outputs = static_cast<typename Tile::Type*>(gemm.output) +
+                  (tile.first_row + threadIdx.x / kLanes) * gemm.output_stride + output;
+#pragma unroll 1
+  for (int first = threadIdx.x / kLanes; first < tile.rows; first += kTogether * kStep) {
+    Sums results[kTogether];
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      const auto* sums =
+          reinterpret_cast<const Sums*>(staged + (first + i * kStep) * Staged::kStride + column);
+      results[i] = sums[0];
+      if constexpr (kGated) {
+        const Sums up = sums[kLanes];
+#pragma unroll
+        for (int j = 0; j < Staged::kCount; ++j)
+          results[i].values[j] = swiglu(results[i].values[j], up.values[j]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      if (first + i * kStep < tile.rows) write_rounded(outputs, results[i].values);
+      outputs = kept(outputs + kStep * gemm.output_stride);
+    }
+  }
+}
 
 // Finishes the sums through shared memory that the ring no longer needs.
 template <typename Tile>
@@ -63,10 +113,14 @@ __device__ void store(const Gemm& gemm, const TileRows& rows, int weight_tile, t
   const int lane = threadIdx.x % kWarpSize;
   for_each_sum(sums, [&](float& sum, int group, int upper, int index) {
     const int token = Tile::first_token(index / 8) + index / 4 % 2 * 8 + lane % 4 * 2 + index % 2;
-    staged[token * Staged::kStride + Staged::column_of(gemm, Tile::first_row(group) + 8 * upper + lane / 4)] =
-        sum;
+    const int row = Tile::first_row(group) + 8 * upper + lane / 4;
+    staged[token * Staged::kStride + (Tile::kTransposed ? Staged::column_of(gemm, row) : row)] = sum;
   });
   __syncthreads();
+  if (finishes_plainly<T>(gemm)) {
+    if (gemm.activation.gated()) return finish_plainly<Tile, true>(gemm, rows.tile, weight_tile, staged);
+    return finish_plainly<Tile, false>(gemm, rows.tile, weight_tile, staged);
+  }
   // Only dense products, such as a router's, ask for more.
   const bool plain_output = Tile::kQuantized || (gemm.output_type == kDTypeOf<T> && gemm.addend == nullptr);
   Staged::template finish<kThreads>(
@@ -83,37 +137,34 @@ __device__ void store(const Gemm& gemm, const TileRows& rows, int weight_tile, t
 }
 
 template <typename Tile>
-__device__ void multiply_tile(const BlockGemm& work, int block) {
+__global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant__ BlockGemm work) {
   extern __shared__ __align__(128) unsigned char shared[];
+  wait_for_previous_kernel();
   const Gemm& gemm = work.gemm;
-  const BlockTile tile = find_block_tile(work, block, Tile::kRows, Tile::kTokens);
+  const BlockTile tile = find_block_tile(work, blockIdx.x, Tile::kRows, Tile::kTokens);
   if (tile.tokens.rows == 0) return;
   const TileRows rows{work.slots, work.tiles.slots, tile.tokens};
-  const std::conditional_t<Tile::kBits == 4, RecordLoader<Tile>, LineLoader<Tile>> weights(
-      gemm, tile.tokens.expert, tile.weight_tile);
-  const TokenLoader<Tile> tokens(gemm, rows);
-  const ScaleLoader<Tile> scales(gemm, rows);
-
-  // Multiply each stage while the next ones are in flight.
-  typename Tile::template Multiplier<Tile> multiplier(gemm, tile);
   typename Tile::Sums sums = {};
-  const int steps = ceil_div(gemm.depth, Tile::kStageDepth);
-#pragma unroll 1
-  for (int step = 1 - Tile::kStages; step < steps; ++step) {
-    wait_for_copies<Tile::kStages - 2>();
-    __syncthreads();
-    if (const int ahead = step + Tile::kStages - 1; ahead < steps) {
-      const std::uint32_t stage = shared_address(shared) + ahead % Tile::kStages * Tile::kStageBytes;
-      weights.load(ahead, stage);
-      tokens.load(ahead, stage + Tile::kTokensOffset);
-      if constexpr (Tile::kQuantized) scales.load(gemm, ahead, stage + Tile::kScalesOffset);
-    }
-    commit_copies();
-    if (step >= 0) multiplier.add_stage(shared + step % Tile::kStages * Tile::kStageBytes, sums);
-  }
-  multiplier.finish(sums);
+  Tile::template multiply<Tile>(gemm, rows, tile.weight_tile, shared, sums);
+  wait_for_copies<0>();
   __syncthreads();
   store<Tile>(gemm, rows, tile.weight_tile, sums, reinterpret_cast<float*>(shared));
+}
+
+template <typename Tile>
+void launch_tiles(const BlockGemm& work, void* stream) {
+  const std::size_t bytes =
+      std::max(Tile::stages_for(work.gemm.depth) * Tile::kStageBytes, Tile::kStagedBytes);
+  launch_chained(mma_kernel<Tile>, {block_count(work, Tile::kRows, Tile::kTokens), kThreads, bytes}, work,
+                 stream);
+}
+
+template <typename Operands>
+void launch_tactic(int tactic, const BlockGemm& work, void* stream) {
+  constexpr std::array kLaunchers = {launch_tiles<Tile<Operands, kNarrow>>,
+                                     launch_tiles<Tile<Operands, kMedium>>,
+                                     launch_tiles<Tile<Operands, kWide>>};
+  kLaunchers.at(tactic)(work, stream);
 }
 
 }  // namespace moekit::cuda::sm80

@@ -14,6 +14,18 @@ inline constexpr int kLinesPerPass = kThreads / kLineChunks;
 __device__ inline int own_line() { return threadIdx.x / kLineChunks; }
 __device__ inline int own_chunk() { return threadIdx.x % kLineChunks; }
 
+// Hides how a value came about, or the compiler would work it out again at each use.
+__device__ inline int kept(int value) {
+  asm("" : "+r"(value));
+  return value;
+}
+template <typename T>
+__device__ T* kept(T* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // 16- and 8-bit weights. A line is part of one row or, if they are transposed, 64 rows of one input.
 template <typename Tile>
 class LineLoader {
@@ -27,10 +39,11 @@ class LineLoader {
       const Matrices& matrices = gemm.matrices_of_half(half);
       const int row = gemm.first_row_of_half(weight_tile, half, kHalfRows) + tile_row % kHalfRows;
       line_stride_[part] = Tile::kTransposed ? matrices.input_stride : matrices.output_stride;
-      rows_left_[part] = gemm.loaded_rows() - row;
+      rows_left_[part] = kept(gemm.loaded_rows() - row);
       weights_[part] = static_cast<const Element*>(matrices.weight) + expert * matrices.expert_stride +
                        (Tile::kTransposed ? own_line() * line_stride_[part] + row
                                           : row * line_stride_[part] + own_chunk() * kChunkElements);
+      weights_[part] = kept(weights_[part]);
     }
   }
 
@@ -48,7 +61,7 @@ class LineLoader {
         copy_chunk(target, weights_[part] + (first_input + lines) * line_stride_[part],
                    rows_left_[part] > 0 && first_input + lines + own_line() < depth_);
       } else {
-        copy_chunk(target, weights_[part] + lines * line_stride_[part] + first_input,
+        copy_chunk(target, kept(weights_[part] + first_input) + lines * line_stride_[part],
                    lines < rows_left_[part] && first_input + own_chunk() * kChunkElements < depth_);
       }
     }
@@ -105,43 +118,69 @@ class RecordLoader {
 template <typename Tile>
 class TokenLoader {
  public:
-  __device__ TokenLoader(const Gemm& gemm, const TileRows& rows) : depth_(gemm.depth) {
+  __device__ TokenLoader(const Gemm& gemm, const TileRows& rows)
+      : gemm_(gemm), lines_left_(rows.tile.rows - own_line()) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int index = pass * kLinesPerPass + own_line();
-      tokens_[pass] = index >= rows.tile.rows
-                          ? nullptr
-                          : static_cast<const std::uint16_t*>(gemm.input) +
-                                rows.input_row(gemm, index) * gemm.input_stride + own_input();
+      const int row = rows.input_row(gemm, min(pass * kLinesPerPass + own_line(), rows.tile.rows - 1));
+      if constexpr (Tile::kQuantized) {
+        rows_[pass] = row;
+      } else {
+        rows_[pass] = kept(static_cast<const std::uint16_t*>(gemm.input) + row * gemm.input_stride);
+      }
     }
   }
 
   // Lines past the tile's last token keep old values, which reach only sums that are never stored.
   __device__ void load(int step, std::uint32_t slabs) const {
+    const int first_input = step * Tile::kStageDepth + own_chunk() * kChunkBytes / 2;
 #pragma unroll
-    for (int pass = 0; pass < Tile::kSlabs * kPasses; ++pass) {
-      const int first_input = step * Tile::kStageDepth + pass / kPasses * kSlabDepth;
-      if (tokens_[pass % kPasses] == nullptr) continue;
-      copy_chunk(slabs + swizzled(own_line(), own_chunk()) + pass * kLinesPerPass * kLineBytes,
-                 tokens_[pass % kPasses] + first_input, first_input + own_input() < depth_);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const std::uint16_t* source = address(pass, first_input);
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+        if (pass * kLinesPerPass >= lines_left_) continue;
+        copy_chunk(
+            slabs + swizzled(own_line(), own_chunk()) + (slab * kPasses + pass) * kLinesPerPass * kLineBytes,
+            source + slab * kSlabDepth, first_input + slab * kSlabDepth < gemm_.depth);
+      }
     }
   }
 
  private:
   static constexpr int kPasses = Tile::kTokens / kLinesPerPass;
-  static __device__ int own_input() { return own_chunk() * kChunkBytes / 2; }
 
-  const std::uint16_t* tokens_[kPasses];
-  int depth_;
+  [[nodiscard]] __device__ const std::uint16_t* address(int pass, int input) const {
+    if constexpr (Tile::kQuantized) {
+      return static_cast<const std::uint16_t*>(row_address(
+          static_cast<const std::uint16_t*>(gemm_.input) + input, rows_[pass], 2 * gemm_.input_stride));
+    } else {
+      return rows_[pass] + input;
+    }
+  }
+
+  const Gemm& gemm_;
+  // Beside quantised weights there are registers only for the rows' numbers.
+  std::conditional_t<Tile::kQuantized, std::uint32_t, const std::uint16_t*> rows_[kPasses];
+  int lines_left_;
 };
 
-// Each stage's scales of the tile's tokens, for each 128 inputs.
+// Each stage's scales of the tile's tokens, for each 128 inputs. Tokens that have none get ones.
 template <typename Tile>
 class ScaleLoader {
  public:
-  __device__ ScaleLoader(const Gemm& gemm, const TileRows& rows)
+  __device__ ScaleLoader(const Gemm& gemm, const TileRows& rows, unsigned char* stages)
       : row_(gemm.input_scales != nullptr && threadIdx.x < rows.tile.rows ? rows.input_row(gemm, threadIdx.x)
-                                                                          : -1) {}
+                                                                          : -1) {
+    if (row_ >= 0 || threadIdx.x >= Tile::kTokens) return;
+#pragma unroll 1
+    for (int stage = 0; stage < Tile::stages_for(gemm.depth); ++stage) {
+      auto* scales = reinterpret_cast<float*>(stages + stage * Tile::kStageBytes + Tile::kScalesOffset);
+#pragma unroll
+      for (int block = 0; block < Tile::kScaleBlocks; ++block)
+        scales[block * Tile::kTokens + threadIdx.x] = 1;
+    }
+  }
 
   __device__ void load(const Gemm& gemm, int step, std::uint32_t scales) const {
 #pragma unroll

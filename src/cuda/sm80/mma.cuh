@@ -37,19 +37,22 @@ __device__ void mma(float* sums, const Fragment& weights, std::uint32_t low, std
 #undef MOEKIT_MMA
 }
 
-// Adds one step of 16 inputs for kGroups groups of 16 weight rows and the `index`-th 16 tokens of the sums.
-// `tokens` is the address of their first line.
-template <typename T, int kGroups, int kCount, typename Weights>
-__device__ void multiply_step(float (&sums)[kGroups][kCount], int index, std::uint32_t tokens, int step,
-                              Weights weights) {
-  const int lane = threadIdx.x % kWarpSize;
-  Fragment x;
-  load_matrices<false>(x, tokens + swizzled(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    mma<T>(&sums[group][8 * index], weights(group), x[0], x[1]);
-    mma<T>(&sums[group][8 * index + 4], weights(group), x[2], x[3]);
-  }
+// Where a lane reads the first 16 inputs of 16 tokens, from their first line.
+__device__ inline std::uint32_t token_fragment_offset() {
+  const unsigned lane = threadIdx.x % kWarpSize;
+  return swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+}
+
+// The same place in a swizzled line, `steps` times 16 elements on. It must lie in the line's first 16.
+__device__ inline std::uint32_t along_line(std::uint32_t address, int steps) {
+  return address ^ steps * 2 * kChunkBytes;
+}
+
+// sums[16 weight rows, 16 tokens] += weights[16, 16]·tokens[16, 16]ᵀ
+template <typename T>
+__device__ void multiply_fragments(float* sums, const Fragment& weights, const Fragment& tokens) {
+  mma<T>(sums, weights, tokens[0], tokens[1]);
+  mma<T>(sums + 4, weights, tokens[2], tokens[3]);
 }
 
 }  // namespace moekit::cuda::sm80

@@ -1,144 +1,179 @@
-#include "cuda/counters.cuh"
 #include "cuda/formats/e4m3.cuh"
 #include "cuda/formats/fp4.cuh"
-#include "cuda/formats/group_scales.cuh"
 #include "cuda/formats/int4.cuh"
 #include "cuda/formats/int8.cuh"
-#include "cuda/input_pass.cuh"
 #include "cuda/sm80/kernel.cuh"
+#include "cuda/sm80/span_scales.cuh"
 
 namespace moekit::cuda::sm80 {
 namespace {
 
-// Expands the weights in registers. Their products are scaled and added to the sums wherever a scale
-// changes, and after each 128 inputs.
+// Expands a warp's weights in registers, a span of inputs at a time, and takes the tokens past them. The
+// products of 16 tokens are scaled as soon as they are whole, so they need few registers beside the sums.
 template <typename Codec, typename Tile>
 class ExpandingMultiplier {
  public:
-  __device__ ExpandingMultiplier(const Gemm& gemm, const BlockTile& tile)
-      : gemm_(gemm),
-        tile_(tile.tokens),
-        rows_(gemm, tile.weight_tile, Tile::kRows / 2, Tile::first_row),
-        scales_(gemm, rows_, tile.tokens.expert) {}
+  __device__ ExpandingMultiplier(const Gemm& gemm, const TokenTile& tile, int weight_tile)
+      : tokens_(tile.rows), scales_(gemm, tile.expert, weight_tile) {}
 
-  __device__ void add_stage(const unsigned char* stage, typename Tile::Sums& sums) {
-    static_assert(Tile::kTokenWarps == 1);
-#pragma unroll 1
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      const std::uint32_t tokens = shared_address(stage) + Tile::kTokensOffset + slab * Tile::kSlabBytes;
-      const auto* token_scales =
-          reinterpret_cast<const float*>(stage + Tile::kScalesOffset) + slab / 2 * Tile::kTokens;
-      Codec codecs[Tile::kRowGroups];
-#pragma unroll
-      for (int group = 0; group < Tile::kRowGroups; ++group) {
-        codecs[group].read(WeightTile<Tile::kRows, Tile::kSlabs>{stage}, Tile::first_row(group), slab);
-      }
-#pragma unroll
-      for (int unit = 0; unit < 2; ++unit) {
-        Fragment fragments[Tile::kRowGroups][2];
-        scales_.expand(codecs, 2 * unit, fragments);
-        scales_.enter(codecs, 2 * unit);
-#pragma unroll
-        for (int i = 0; i < 2 * Tile::kTokenGroups; ++i) {
-          if (i / 2 * 16 >= tile_.rows) break;
-          multiply_step<typename Codec::Type>(
-              products_, i / 2, tokens + i / 2 * 16 * kLineBytes, 2 * unit + i % 2,
-              [&](int group) -> const Fragment& { return fragments[group][i % 2]; });
-        }
-        if (scales_.changes() || (unit == 1 && slab % 2 == 1)) {
-          add_scaled(sums, products_, scales_, gemm_.input_scales == nullptr ? nullptr : token_scales);
-          for_each_sum(products_, [](float& product, int, int, int) { product = 0; });
-        }
-      }
+  __device__ void add_stage(const Gemm& gemm, const unsigned char* stage, typename Tile::Sums& sums) {
+    if constexpr (Codec::kScaling == Scaling::folded) {
+      if (gemm.input_scales == nullptr) return add_blocks<Scales::none>(stage, sums);
     }
-  }
-
-  __device__ void finish(typename Tile::Sums& sums) const {
-    if constexpr (Codec::kFactor != 1) {
-      scale_rows(sums, [&](int group, int /*upper*/) {
-        return Codec::kFactor * rows_.matrices[group]->global_scale(tile_.expert);
-      });
+    // Only to save instructions: the bits are the same.
+    if constexpr (std::is_same_v<Codec, E4m3<T>> && Tile::kTokenGroups > 4) {
+      if (scales_.span() == kInputBlock && warp_shares_scales(gemm))
+        return add_blocks<Scales::of_warp>(stage, sums);
+    }
+    if (scales_.span() == kInputBlock) return add_blocks<Scales::of_rows>(stage, sums);
+#pragma unroll 1
+    for (unsigned slab = 0; slab < Tile::kSlabs; ++slab) {
+      add_span<2, Scales::of_rows>(stage, slab, 0, sums);
+      add_span<2, Scales::of_rows>(stage, slab, 2, sums);
     }
   }
 
  private:
-  const Gemm& gemm_;
-  TokenTile tile_;
-  ThreadRows<Tile::kRowGroups> rows_;
-  RowScales<Codec, Tile::kRowGroups> scales_;
-  typename Tile::Sums products_ = {};
+  static constexpr int kGroups = Tile::kRowGroups;
+  using T = typename Codec::Type;
+  // Which weight scales go on the products, along with the tokens'.
+  enum class Scales : std::uint8_t { none, of_warp, of_rows };
+
+  static __device__ bool warp_shares_scales(const Gemm& gemm) {
+    const ScaleGrid& first = gemm.matrices_of_half(0).grid;
+    return (first.rows | first.row_offset | gemm.up.grid.rows | gemm.up.grid.row_offset) % (16 * kGroups) ==
+           0;
+  }
+
+  template <Scales kScales>
+  __device__ void add_blocks(const unsigned char* stage, typename Tile::Sums& sums) {
+#pragma unroll
+    for (int slab = 0; slab < Tile::kSlabs; slab += 2)
+      add_span<kInputBlock / 16, kScales>(stage, slab, 0, sums);
+  }
+
+  // Adds kSteps steps of 16 inputs, from `first_step` of `slab`.
+  template <int kSteps, Scales kScales>
+  __device__ void add_span(const unsigned char* stage, unsigned slab, int first_step,
+                           typename Tile::Sums& sums) {
+    constexpr bool kScaled = kScales != Scales::none;
+    Fragment weights[kSteps][kGroups];
+    float row_scales[kGroups][2];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const std::uint32_t terms[] = {scales_.term(group, 0), scales_.term(group, 1)};
+      Codec codec;
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        if (i % 4 == 0) {
+          codec.read(WeightTile<Tile::kRows, Tile::kSlabs>{stage}, Tile::first_row(group), slab + i / 4);
+        }
+        codec.expand((first_step + i) % 4, terms, weights[i][group]);
+      }
+#pragma unroll
+      for (int upper = 0; upper < 2; ++upper) {
+        const bool repeats = kScales == Scales::of_warp && group + upper > 0;
+        row_scales[group][upper] =
+            repeats ? row_scales[0][0] : scales_.scale(codec, first_step, group, upper);
+      }
+    }
+    scales_.advance();
+
+    const std::uint32_t lines = shared_address(stage) + kept(token_fragment_offset());
+    const auto* token_scales =
+        reinterpret_cast<const float*>(stage + Tile::kScalesOffset) + slab / 2 * Tile::kTokens;
+#pragma unroll
+    for (int index = 0; index < Tile::kTokenGroups; ++index) {
+      // Groups overlap only between two branches.
+      if (index > 0 && index % 2 == 0 && 16 * index >= tokens_) break;
+      float products[kGroups][8] = {};
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        Fragment tokens;
+        load_matrices<false>(tokens, along_line(lines, (first_step + i) % 4) + Tile::kTokensOffset +
+                                         (slab + i / 4) * Tile::kSlabBytes + index * 16 * kLineBytes);
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          multiply_fragments<T>(kScaled ? products[group] : &sums[group][8 * index], weights[i][group],
+                                tokens);
+        }
+      }
+      if constexpr (kScaled) {
+        const float2 pairs[] = {scales_of_tokens(token_scales, 2 * index),
+                                scales_of_tokens(token_scales, 2 * index + 1)};
+        for_each_sum(products, [&](float product, int group, int upper, int i) {
+          float& sum = sums[group][8 * index + i];
+          sum = fmaf(product, row_scales[group][upper] * (i % 2 == 0 ? pairs[i / 4].x : pairs[i / 4].y), sum);
+        });
+      }
+    }
+  }
+
+  int tokens_;
+  SpanScales<Codec, Tile> scales_;
 };
 
 template <typename Codec>
-struct Expanding : StoredAsRows {
+struct Expanding {
   using Type = typename Codec::Type;
   static constexpr int kBits = Codec::kBits;
   static constexpr int kRecordBytes = Codec::kRecordBytes;
+  static constexpr bool kTransposed = false;
+
   template <typename Tile>
-  using Multiplier = ExpandingMultiplier<Codec, Tile>;
+  static __device__ void multiply(const Gemm& gemm, const TileRows& rows, int weight_tile,
+                                  unsigned char* shared, typename Tile::Sums& sums) {
+    const std::conditional_t<kBits == 4, RecordLoader<Tile>, LineLoader<Tile>> weights(gemm, rows.tile.expert,
+                                                                                       weight_tile);
+    const TokenLoader<Tile> tokens(gemm, rows);
+    const ScaleLoader<Tile> scales(gemm, rows, shared);
+    ExpandingMultiplier<Codec, Tile> multiplier(gemm, rows.tile, weight_tile);
+
+    // Multiply each stage while the next ones are in flight.
+    const int steps = ceil_div(gemm.depth, Tile::kStageDepth);
+    const auto offset_of = [](unsigned step) { return step % Tile::kStages * Tile::kStageBytes; };
+#pragma unroll 1
+    for (int step = 1 - Tile::kStages; step < steps; ++step) {
+      wait_for_copies<Tile::kStages - 2>();
+      __syncthreads();
+      if (const int ahead = step + Tile::kStages - 1; ahead < steps) {
+        const std::uint32_t stage = shared_address(shared) + offset_of(ahead);
+        weights.load(ahead, stage);
+        tokens.load(ahead, stage + Tile::kTokensOffset);
+        scales.load(gemm, ahead, stage + Tile::kScalesOffset);
+      }
+      commit_copies();
+      if (step >= 0) multiplier.add_stage(gemm, shared + offset_of(step), sums);
+    }
+
+    if constexpr (Codec::kFactor != 1) {
+      scale_rows(sums, [&](int group, int /*upper*/) {
+        const Matrices& matrices = gemm.matrices_of_half(Tile::first_row(group) / (Tile::kRows / 2));
+        return Codec::kFactor * matrices.global_scale(rows.tile.expert);
+      });
+    }
+  }
 };
 
-// The first blocks to start run the pass, and the rest wait for them. Returns this block's number among
-// the rest, or a negative one.
-__device__ __noinline__ int run_pass_first(const FusedGemm& work) {
-  extern __shared__ __align__(128) int ticket[];
-  unsigned* const progress = work.counters + 1;
-  if (threadIdx.x == 0) ticket[0] = static_cast<int>(count_around(work.counters, gridDim.x));
-  __syncthreads();
-  const int block = ticket[0];
-  if (block < work.pass_blocks) {
-    run_pass_block(work.pass, work.slots, work.tiles, block);
-  } else if (threadIdx.x == 0) {
-    wait_for_count(progress, work.pass_blocks);
-  }
-  __syncthreads();
-  // Every block counts, so that the last returns the counter to zero.
-  if (threadIdx.x == 0) {
-    if (block < work.pass_blocks) release_writes();
-    count_around(progress, gridDim.x);
-  }
-  return block - work.pass_blocks;
-}
-
-template <typename Tile>
-__global__ void __launch_bounds__(kThreads) expanding_kernel(const __grid_constant__ FusedGemm work) {
-  wait_for_previous_kernel();
-  const int block = work.pass_blocks == 0 ? static_cast<int>(blockIdx.x) : run_pass_first(work);
-  if (block >= 0) multiply_tile<Tile>(work, block);
-}
-
-template <typename Operands, int kTactic>
-void launch(const FusedGemm& work, void* stream) {
-  using Sizes = Tile<Operands, kTactic>;
-  const std::int64_t blocks = work.pass_blocks + block_count(work, Sizes::kRows, Sizes::kTokens);
-  launch_chained(expanding_kernel<Sizes>, {blocks, kThreads, Sizes::kSharedBytes}, work, stream);
-}
-
-template <typename Codec>
-void launch_tactic(int tactic, const FusedGemm& work, void* stream) {
-  constexpr std::array kLaunchers = {launch<Expanding<Codec>, kNarrow>, launch<Expanding<Codec>, kMedium>};
-  kLaunchers.at(tactic)(work, stream);
-}
-
 template <typename T>
-void launch_format(int tactic, const FusedGemm& work, void* stream) {
+void launch_format(int tactic, const BlockGemm& work, void* stream) {
   switch (work.gemm.format) {
     case Format::mxfp4:
-      return launch_tactic<Mxfp4<T>>(tactic, work, stream);
+      return launch_tactic<Expanding<Mxfp4<T>>>(tactic, work, stream);
     case Format::nvfp4:
-      return launch_tactic<Nvfp4<T>>(tactic, work, stream);
+      return launch_tactic<Expanding<Nvfp4<T>>>(tactic, work, stream);
     case Format::int4:
-      return launch_tactic<Int4<T>>(tactic, work, stream);
+      return launch_tactic<Expanding<Int4<T>>>(tactic, work, stream);
     case Format::int8:
-      return launch_tactic<Int8<T>>(tactic, work, stream);
+      return launch_tactic<Expanding<Int8<T>>>(tactic, work, stream);
     default:
-      return launch_tactic<E4m3<T>>(tactic, work, stream);
+      return launch_tactic<Expanding<E4m3<T>>>(tactic, work, stream);
   }
 }
 
 }  // namespace
 
-void multiply_quantized(int tactic, const FusedGemm& work, void* stream) {
+void multiply_quantized(int tactic, const BlockGemm& work, void* stream) {
   if (work.gemm.input_type == DType::fp16) return launch_format<__half>(tactic, work, stream);
   launch_format<__nv_bfloat16>(tactic, work, stream);
 }
