@@ -115,16 +115,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else {
     __syncthreads();
   }
-  if (arguments.prefetches && threadIdx.x < kWarpSize && is_elected()) prefetch_first_piece<Tile>(arguments);
+  // The shuffle tells the compiler that a warp agrees on its role.
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+  if (arguments.prefetches && warp == 0 && is_elected()) prefetch_first_piece<Tile>(arguments);
   wait_for_previous_kernel();
   TokenTiles tiles = arguments.tiles;
   if constexpr (Tile::kOwnSortSlots > 0) {
     if (tiles.tiles == nullptr) tiles = shared.sort.run(arguments.slots, Tile::kTokens);
   }
 
-  // Split into roles. The shuffle tells the compiler that a warp agrees on its role.
+  // Split into roles.
   constexpr bool kNeedsRegisters = Tile::kTokens >= 64;
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < 4) {
     if constexpr (kNeedsRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     if (warp == 0) {
