@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kPassThreads) block_pass_kernel(const __grid_c
   };
   if (work.positions == nullptr) return write(row);
   for (int choice = 0; choice < work.top_k; ++choice) {
-    const int position = __ldca(work.positions + row * work.top_k + choice);
+    const int position = work.positions[row * work.top_k + choice];
     if (position >= 0) write(position);
   }
 }
