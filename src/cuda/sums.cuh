@@ -45,29 +45,4 @@ __device__ void scale_tokens(float (&sums)[kGroups][kCount], const float* scales
   }
 }
 
-// Adds a group's products to the sums, times each weight row's scale and, if there are any, each token's.
-// The products stay as they are, since writing to them would make ptxas serialise wgmma.
-template <int kGroups, int kCount, typename RowScales>
-__device__ void add_scaled(float (&sums)[kGroups][kCount], const float (&products)[kGroups][kCount],
-                           const RowScales& row_scales, const float* token_scales) {
-  float scales[kGroups][2];
-#pragma unroll
-  for (int row = 0; row < 2 * kGroups; ++row) scales[row / 2][row % 2] = row_scales.scale(row / 2, row % 2);
-  if (token_scales == nullptr) {
-    return for_each_sum(sums, [&](float& sum, int group, int upper, int index) {
-      sum = fmaf(products[group][index], scales[group][upper], sum);
-    });
-  }
-#pragma unroll
-  for (int index = 0; index < kCount; index += 4) {
-    const float2 pair = scales_of_tokens(token_scales, index / 4);
-#pragma unroll
-    for (int i = 0; i < 4 * kGroups; ++i) {
-      float& sum = sums[i / 4][index + i % 4];
-      sum = fmaf(products[i / 4][index + i % 4], scales[i / 4][i / 2 % 2] * (i % 2 == 0 ? pair.x : pair.y),
-                 sum);
-    }
-  }
-}
-
 }  // namespace moekit::cuda

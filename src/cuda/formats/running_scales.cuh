@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/formats/group_scales.cuh"
+#include "cuda/formats/thread_rows.cuh"
 #include "cuda/sums.cuh"
 
 // Scales that need no second set of sums. The sums are kept in units of the scale of the group that is being

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/formats/group_scales.cuh"
+#include "cuda/formats/thread_rows.cuh"
 
 namespace moekit::cuda::sm80 {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/formats/group_scales.cuh"
+#include "cuda/formats/thread_rows.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace moekit::cuda::sm90 {
