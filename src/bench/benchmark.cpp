@@ -230,14 +230,6 @@ void run_benchmark(const Request& request, const Listener& listener, const Settl
     outline.shape["description"] =
         fmt::format("{} variants, such as {}", variants.size(), first_shape.describe());
   }
-  if (variants.size() > 1) {
-    outline.shape["description"] =
-        fmt::format("{} variants, such as {}", variants.size(), first_shape.describe());
-  }
-  if (variants.size() > 1) {
-    outline.shape["description"] =
-        fmt::format("{} variants, such as {}", variants.size(), first_shape.describe());
-  }
   std::vector<DType> gemm_types;
   for (const Variant& variant : variants) {
     for (Row& row : outline_of(setting, variant)) outline.rows.push_back(std::move(row));
