@@ -3,8 +3,6 @@
 #include <array>
 #include <atomic>
 #include <limits>
-#include <map>
-#include <mutex>
 #include <vector>
 
 #include "cuda/api.h"
@@ -15,20 +13,6 @@ namespace moekit::cuda {
 namespace {
 
 __global__ void probe_kernel() {}
-
-// The driver is asked once, since an eager call's host time is mostly calls of the driver.
-void allow_shared_bytes(const void* kernel, std::size_t bytes) {
-  static std::mutex mutex;
-  static std::map<std::pair<int, const void*>, std::size_t> allowed;
-  int index = 0;
-  check(cudaGetDevice(&index), "finding the current GPU");
-  const std::scoped_lock lock(mutex);
-  std::size_t& most = allowed[{index, kernel}];
-  if (bytes <= most) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
-        "reserving shared memory");
-  most = bytes;
-}
 
 }  // namespace
 
@@ -49,7 +33,11 @@ void launch_chained(const void* kernel, const LaunchShape& shape, const void* ar
     throw Unsupported("a kernel would need more than 2^31 blocks; use a smaller chunk_tokens");
   }
   constexpr std::size_t kDefaultSharedLimit = 48 * 1024;
-  if (shape.shared_bytes > kDefaultSharedLimit) allow_shared_bytes(kernel, shape.shared_bytes);
+  if (shape.shared_bytes > kDefaultSharedLimit) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(shape.shared_bytes)),
+          "reserving shared memory");
+  }
   std::array<cudaLaunchAttribute, 2> attributes{};
   auto& [overlap, cluster] = attributes;
   cluster.id = cudaLaunchAttributeClusterDimension;
