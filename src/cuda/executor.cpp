@@ -167,9 +167,12 @@ std::size_t GpuExecutor::workspace_bytes(std::int64_t tokens) const {
   return arena.bytes();
 }
 
+int GpuExecutor::routed_ids() const {
+  return std::max(total_experts(), spec_->first_expert + spec_->experts);
+}
+
 double GpuExecutor::rows_per_expert(const Batch& batch) const {
-  const int ids = std::max(total_experts(), spec_->first_expert + spec_->experts);
-  return std::max(1.0, static_cast<double>(batch.tokens() * spec_->top_k) / ids);
+  return std::max(1.0, static_cast<double>(batch.tokens() * spec_->top_k) / routed_ids());
 }
 
 void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Batch& batch, const Taps& taps,

@@ -151,8 +151,7 @@ class DecodeExecutor final : public GpuExecutor {
       // There, one multiprocessor expands the whole length of a weight row.
       head_start_us += 0.0018 * std::max(spec()->hidden, spec()->inter);
     }
-    const int ids = std::max(total_experts(), spec()->first_expert + spec()->experts);
-    const ExpertLoad load = expected_load(tokens, static_cast<double>(spec()->top_k) / ids, rows);
+    const ExpertLoad load = expected_load(tokens, static_cast<double>(spec()->top_k) / routed_ids(), rows);
     const double weights =
         (spec()->activation.gated() ? 3.0 : 2.0) * spec()->hidden * spec()->inter * spec()->experts;
     return head_start_us - (load.tiles * slowdown - load.touched) * weights * bits / 8 / kBytesPerUs;

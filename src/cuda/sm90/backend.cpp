@@ -28,9 +28,7 @@ bool suits_fp8_cores(const Projection& projection, int depth) {
          grid.column_offset % kInputBlock == 0;
 }
 
-bool has_input_blocks(const LayerSpec& spec) {
-  return spec->input_format == InputFormat::fp8_block || spec->input_format == InputFormat::fp8_block_e8m0;
-}
+bool has_input_blocks(const LayerSpec& spec) { return input_group(spec->input_format) == kInputBlock; }
 
 Family family_of(const LayerSpec& spec, const ExpertWeights& weights) {
   const Format format = spec->format;
@@ -47,8 +45,7 @@ Family family_of(const LayerSpec& spec, const ExpertWeights& weights) {
 
 // For layers of Family::fp8.
 Refusal fused_refusal(const LayerSpec& spec, const ExpertWeights& weights) {
-  if (input_group(spec->input_format) != kInputBlock)
-    return "it needs inputs with a scale for each 128 values";
+  if (!has_input_blocks(spec)) return "it needs inputs with a scale for each 128 values";
   if (spec->activation.kind != Activation::Kind::swiglu &&
       spec->activation.kind != Activation::Kind::clamped_swiglu)
     return "its activations are swiglu and clamped_swiglu";
