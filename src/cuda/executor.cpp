@@ -101,9 +101,8 @@ Gemm second_gemm(const LayerSpec& spec, const Projection& down, const Workspace&
 // Puts a pass between `gemm` and its input, if one is needed.
 InputPass insert_pass(const LayerSpec& spec, const InputTransform& transform, const PassResults& results,
                       bool writes_fp8, Gemm& gemm) {
-  const bool reshapes = transform.order.given() || transform.pre_scale.given();
-  if (spec->input_format == InputFormat::plain && !reshapes) return {};
-  const bool by_expert = reshapes || (transform.scale.given() && transform.scale.strides[0] != 0);
+  if (spec->input_format == InputFormat::plain && !reshapes(transform)) return {};
+  const bool by_expert = reshapes(transform) || (transform.scale.given() && transform.scale.strides[0] != 0);
   const int scale_count = scales_per_row(spec->input_format, gemm.depth);
   const TensorView first_rows(gemm.input, gemm.input_type, {2, gemm.depth}, {gemm.input_stride, 1});
   const InputPass pass{
@@ -185,7 +184,8 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
   LayerGemms work{
       .gemms = {first_gemm(spec_, weights, batch.x, workspace.intermediate),
                 second_gemm(spec_, weights.down, workspace)},
-      .slots = Slots::of({spec_->first_expert, spec_->experts}, batch.topk_ids, batch.topk_weights)};
+      .slots = Slots::of({spec_->first_expert, spec_->experts}, batch.topk_ids, batch.topk_weights),
+      .batch = &batch};
   work.gemms[0].taps = taps.sums;
   work.gemms[0].taps.wants_activations = taps.intermediate != nullptr;
   const bool sorts_itself = work.slots.count <= own_sort_slots;
@@ -211,7 +211,7 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
                workspace.sort_scratch, execution.stream);
   }
   multiply(tactic, weights, work, execution.stream);
-  if (taps.skips_combine) return;
+  if (taps.skips_combine || combines(tactic)) return;
   combine(spec_, batch, work.slots, {workspace.expert_rows, work.positions}, execution.stream);
 }
 

@@ -14,11 +14,17 @@ struct LayerGemms {
   std::array<InputPass, 2> passes{};
   std::array<Gemm, 2> gemms{};
   Slots slots{};
+  // For a kernel that combines.
+  const Batch* batch = nullptr;
   // Only the capacity is set if the kernel sorts for itself.
   TokenTiles tiles{};
   // Each slot's sorted row, or −1. Null if the kernel sorts for itself.
   const int* positions = nullptr;
 };
+
+inline bool reshapes(const InputTransform& transform) {
+  return transform.order.given() || transform.pre_scale.given();
+}
 
 // What a training pass wants of a run, in sorted rows.
 struct Taps {
@@ -53,6 +59,8 @@ class GpuExecutor : public Executor {
     int tile_step = kTileRowStep;
   };
 
+  // Whether `multiply` writes y itself, so that no combine follows. It must then have no taps.
+  [[nodiscard]] virtual bool combines(int /*tactic*/) const { return false; }
   [[nodiscard]] virtual Tiling tiling(int tactic, const ExpertWeights& weights) const = 0;
   // With plain weights, the first GEMM may have no width. The second then runs alone, and may gather tokens.
   virtual void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,

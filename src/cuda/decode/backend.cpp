@@ -16,10 +16,6 @@ bool is_streamed(WeightLayout layout) {
   return layout == WeightLayout::rows || layout == WeightLayout::records;
 }
 
-bool reshapes(const InputTransform& transform) {
-  return transform.order.given() || transform.pre_scale.given();
-}
-
 Phase phase_of(Gemm gemm, const InputPass& pass, InputRow input_row) {
   if (pass.source != nullptr) {
     gemm.input = pass.source;

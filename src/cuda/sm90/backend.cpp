@@ -51,9 +51,8 @@ Refusal fused_refusal(const LayerSpec& spec, const ExpertWeights& weights) {
     return "its activations are swiglu and clamped_swiglu";
   if (std::min(spec->hidden, spec->inter) <= kInputBlock) return "hidden and inter must be over 128";
   if (spec->weight_on_input) return "it cannot weigh the inputs";
-  for (const InputTransform* transform : {&weights.gate_up_input, &weights.down_input}) {
-    if (transform->order.given() || transform->pre_scale.given()) return "it cannot transform the inputs";
-  }
+  if (reshapes(weights.gate_up_input) || reshapes(weights.down_input))
+    return "it cannot transform the inputs";
   for (const Projection* projection : {&weights.gate, &weights.up, &weights.down}) {
     if (projection->bias.given()) return "it adds no biases";
     const ScaleGrid& grid = projection->grid;
