@@ -1,5 +1,8 @@
 """Mixture-of-experts layers for PyTorch, on NVIDIA GPUs and CPUs."""
 
+# First, so that the binding takes PyTorch's OpenMP and does not need the system's.
+import torch as _torch  # noqa: F401
+
 from moekit import _core, trace
 from moekit._experts import Explanation, explain, fused_experts, last_kernel
 from moekit._flops import flops
