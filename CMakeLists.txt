@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(moekit VERSION 0.1.0 LANGUAGES CXX)
 
 set(MOEKIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for whenever nvcc is found")
+option(BUILD_SHARED_LIBS "Build libmoekit.so in place of libmoekit.a" OFF)
 option(MOEKIT_PROGRAM "Build the moekit program" ON)
 option(MOEKIT_TESTS "Build the tests" OFF)
 option(MOEKIT_PYTHON "Build the Python package" OFF)
@@ -27,10 +28,18 @@ include(cmake/Dependencies.cmake)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/layer/*.cpp src/cpu/*.cpp src/plan/*.cpp src/models/*.cpp src/bench/*.cpp)
-add_library(moekit STATIC ${library_sources})
+add_library(moekit ${library_sources})
 add_library(moekit::moekit ALIAS moekit)
-target_include_directories(moekit PUBLIC include PRIVATE src)
+target_include_directories(moekit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+target_compile_features(moekit INTERFACE cxx_std_20)
 target_link_libraries(moekit PRIVATE fmt::fmt hwy::hwy JsonCpp::JsonCpp libcsv::libcsv OpenMP::OpenMP_CXX)
+
+if(BUILD_SHARED_LIBS)
+  # Without the usual define, a compiler cache serves the shared build from the static one.
+  set_target_properties(moekit PROPERTIES DEFINE_SYMBOL "")
+  # Calls within the library stay direct, and its CUDA runtime stays apart from any other in the process.
+  target_link_options(moekit PRIVATE LINKER:-Bsymbolic-functions LINKER:--exclude-libs,ALL)
+endif()
 
 set_source_files_properties(src/cli/program.cpp src/bench/environment.cpp PROPERTIES
   COMPILE_DEFINITIONS MOEKIT_VERSION="${PROJECT_VERSION}")
@@ -63,7 +72,16 @@ if(MOEKIT_PYTHON)
   add_subdirectory(python)
 endif()
 
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+else()
+  include(cmake/Install.cmake)
+endif()
+
 if(MOEKIT_TESTS)
+  if(BUILD_SHARED_LIBS)
+    message(FATAL_ERROR "The tests replace functions within the library, so they need BUILD_SHARED_LIBS=OFF.")
+  endif()
   enable_testing()
   add_subdirectory(tests)
 endif()

@@ -1,7 +1,7 @@
-# Builds the binding. A wheel installs it; any other build assembles an importable package in
-# <build folder>/python/moekit, from copies, so that the folder can be moved.
+# Builds the binding. A wheel installs it (cmake/Wheel.cmake); any other build assembles an importable
+# package in <build folder>/python/moekit, from copies, so that the folder can be moved.
 
-find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(NOT Python_FOUND)
   message(FATAL_ERROR "moekit's Python package needs Python 3.10 or later with its headers. "
     "On Debian or Ubuntu: sudo apt-get install python3-dev")
@@ -16,7 +16,8 @@ endif()
 set(package_dir ${CMAKE_CURRENT_BINARY_DIR}/moekit)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cpp)
-nanobind_add_module(moekit_python NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+# STABLE_ABI takes effect only in a wheel that asks for it, with `-C wheel.py-api=cp312`.
+nanobind_add_module(moekit_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 set_target_properties(moekit_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package_dir})
 target_link_libraries(moekit_python PRIVATE moekit_internal OpenMP::OpenMP_CXX)
 target_compile_definitions(moekit_python PRIVATE MOEKIT_VERSION="${PROJECT_VERSION}")
@@ -28,9 +29,6 @@ if(TARGET nanobind-static)
 endif()
 
 if(SKBUILD)
-  install(TARGETS moekit_python LIBRARY DESTINATION moekit COMPONENT python)
-  install(TARGETS moekit_program RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
-  install(DIRECTORY ${PROJECT_SOURCE_DIR}/recipes DESTINATION moekit/train_bench COMPONENT python)
   return()
 endif()
 
