@@ -38,7 +38,7 @@ format: lint-tools
 	bash scripts/lint.sh format "$(PYTHON)"
 
 clean:
-	rm -rf build
+	rm -rf build build-shared build-without-cuda
 
 test-tools:
 	@bash scripts/install_packages.sh program test python

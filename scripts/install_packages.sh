@@ -10,6 +10,7 @@ declare -A groups=(
   # Other versions format differently.
   [lint]="git clang-format-14 clang-tidy-14 libomp-14-dev"
   [cuda-lint]="clang-tidy-22"
+  [cache]="ccache"
   [emulation]="qemu-user g++-aarch64-linux-gnu"
 )
 
