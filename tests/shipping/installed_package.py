@@ -53,14 +53,15 @@ def check_the_program_needs_only_the_environment():
     )
     libraries = dict(re.findall(r"(\S+) => (\S+)", listing))
     assert "libmoekit.so" in libraries
+    # A path that starts in the package came from its own search list, as `_native/../../torch/lib` does.
     for name, path in libraries.items():
-        assert SYSTEM_LIBRARY.match(name) or Path(path).resolve().is_relative_to(PACKAGE.parent), (name, path)
+        assert SYSTEM_LIBRARY.match(name) or Path(path).is_relative_to(PACKAGE), (name, path)
 
 
 def check_the_binding_shares_openmp_with_pytorch():
     loaded = {Path(path) for path in re.findall(r" (/.*)", Path("/proc/self/maps").read_text())}
     openmp = [path for path in loaded if re.match("lib[gi]?omp", path.name)]
-    assert [path.parent for path in openmp] == [PACKAGE.parent / "torch/lib"]
+    assert [path.parent for path in openmp] == [(PACKAGE.parent / "torch/lib").resolve()]
     assert set(PACKAGE.glob("_native/lib*")) <= loaded
 
 
