@@ -4,6 +4,7 @@ import argparse
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 # Qwen3-30B-A3B's layer.
 EXPERTS, TOP_K, HIDDEN, INTER = 128, 8, 2048, 768
@@ -34,7 +35,7 @@ def main() -> None:
         x, logits = random(options.tokens, HIDDEN), random(options.tokens, EXPERTS)
         plain = random(EXPERTS, 2 * INTER, HIDDEN), random(EXPERTS, HIDDEN, INTER)
         torch.cuda.synchronize()
-    experts = plain
+    experts: tuple[Any, Any] = plain
     if options.format != "bf16":
         with timed("quantize"):
             experts = moekit.quantize(plain, options.format)
