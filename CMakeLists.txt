@@ -51,6 +51,7 @@ file(GLOB cpu_kernel_sources CONFIGURE_DEPENDS src/cpu/formats/*.cpp)
 set_source_files_properties(${cpu_kernel_sources} PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 
 include(cmake/Cuda.cmake)
+include(cmake/Parallel.cmake)
 target_compile_definitions(moekit PRIVATE MOEKIT_WITH_CUDA=$<BOOL:${MOEKIT_WITH_CUDA}>)
 
 # For the project's own programs, which also use the headers under src/.

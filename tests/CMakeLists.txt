@@ -25,3 +25,5 @@ endif()
 add_executable(example_layer ${PROJECT_SOURCE_DIR}/examples/layer.cpp)
 target_link_libraries(example_layer PRIVATE moekit::moekit)
 add_test(NAME example_layer COMMAND example_layer)
+
+include(parallel/Ranks.cmake)
