@@ -47,6 +47,7 @@ std::string key_of(const Run& run, const Row& row) {
       fmt::format("{}\n{}\n{}\n{}\n{}\n{}\n{}\n{}\n{} {} {} {}", row.tokens, row.tactic, layer.format,
                   layer.input_format, layer.io_type, layer.activation, layer.group_size, layer.zero_points,
                   layer.experts, layer.inter, layer.tp, layer.ep);
+  key += fmt::format("\n{} {}", layer.comm, row.estimate);
   for (const char* name : {"top_k", "hidden", "layout", "bias", "workload"})
     key += '\n' + printable(run.shape[name]);
   return key;
@@ -122,11 +123,13 @@ std::vector<std::string> warnings_for(const Run& before, const Run& after, const
                       {"device_name", "architecture", "threads", "multiprocessors"}, warnings);
   warn_of_differences("methods", before.method, after.method,
                       {"launch", "routing", "hot", "zipf", "trace", "trace_layer", "busiest_shard", "seed",
-                       "time_ms", "batch_invariant"},
+                       "time_ms", "batch_invariant", "transport", "link_gb_per_s", "link_latency_us"},
                       warnings);
   warn_of_differences("training settings", before.method, after.method,
                       {"devices", "local_batch", "attention", "checkpointing", "fp32_loss", "optimizer"},
                       warnings);
+  if (before.has_estimates())
+    warnings.emplace_back("both runs hold estimates, in which only a shard's time was measured");
   if (!before.complete) warnings.emplace_back("the old run was cut short");
   const auto warn_of = [&](std::string_view text, const auto& applies) {
     const auto count = std::ranges::count_if(changes, applies);
@@ -148,6 +151,10 @@ std::string_view name_of(Verdict verdict) {
 }
 
 Comparison compare(const Run& before, const Run& after, double threshold) {
+  if (before.has_estimates() != after.has_estimates()) {
+    fail("the {} run holds estimates and the {} one measurements, which cannot be compared",
+         before.has_estimates() ? "old" : "new", before.has_estimates() ? "new" : "old");
+  }
   Comparison comparison;
   bool any_shared = false;
   for (const Pair& pair : pair_up(before, after)) {

@@ -57,7 +57,8 @@ LayerLabel parse_layer(const JsonField& json) {
           .experts = json["experts"].integer_or(0, 1, kMaxInt),
           .inter = json["inter"].integer_or(0, 1, kMaxInt),
           .tp = json["tp"].integer(1, kMaxInt),
-          .ep = json["ep"].integer(1, kMaxInt)};
+          .ep = json["ep"].integer(1, kMaxInt),
+          .comm = text_of(json["comm"])};
 }
 
 // What the rows of every benchmark have.
@@ -140,6 +141,10 @@ Json::Value to_json(const Row& row) {
   json["bytes"] = row.bytes;
   json["weight_copies"] = row.weight_copies;
   json["cold"] = row.cold;
+  if (row.layer.comm.empty()) return json;
+  json["comm"] = row.layer.comm;
+  json["estimate"] = row.estimate;
+  json["exchange_bytes"] = number_or_null(row.exchange_bytes);
   return json;
 }
 
@@ -157,12 +162,14 @@ Row parse_row(const JsonField& json) {
   row.bytes = amount_of(json["bytes"], row.status != Status::ok);
   row.weight_copies = json["weight_copies"].integer(1, kMaxInt);
   row.cold = json["cold"].flag();
+  row.estimate = !row.layer.comm.empty() && json["estimate"].flag();
+  row.exchange_bytes = amount_if_given(json["exchange_bytes"]);
   return row;
 }
 
 Json::Value to_json(const Run& run) {
   Json::Value json;
-  json["format_version"] = kResultsFormatVersion;
+  json["format_version"] = format_version(run.exchanges_tokens());
   json["complete"] = run.complete;
   json["environment"] = run.environment;
   json["shape"] = run.shape;
@@ -187,9 +194,11 @@ Json::Value to_json(const Run& run) {
 Run parse_run(const JsonField& json) {
   if (!json["format_version"].given())
     fail("{}: is not from `moekit bench --json`: it has no format_version", json.source());
-  if (const std::int64_t version = json["format_version"].count(); version != kResultsFormatVersion) {
-    fail("{}: has format version {}, and this moekit reads version {}", json.source(), version,
-         kResultsFormatVersion);
+  const bool exchanges_tokens = json["method"].value().isObject() && json["method"]["ranks"].given();
+  if (const std::int64_t version = json["format_version"].count();
+      version != format_version(exchanges_tokens)) {
+    fail("{}: has format version {}, and this moekit reads version {}, or {} for a run with an exchange",
+         json.source(), version, format_version(false), format_version(true));
   }
   Run run{.environment = plain_values_of(json["environment"]),
           .shape = plain_values_of(json["shape"]),

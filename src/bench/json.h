@@ -7,10 +7,12 @@
 
 namespace moekit::bench {
 
-// Rises when a key changes its meaning or goes away.
-inline constexpr int kResultsFormatVersion = 1;
 inline constexpr std::size_t kMaxResultsBytes = 64 << 20;
 inline constexpr std::size_t kMaxResultsRows = 20'000;
+
+// It rises when a key changes its meaning or goes away. With an exchange, `time_us` is no longer one shard's,
+// so readers that know only of shards must refuse the file.
+constexpr int format_version(bool exchanges_tokens) { return exchanges_tokens ? 2 : 1; }
 
 Json::Value to_json(const Ceilings& ceilings);
 // Without what takes the whole run to know: the roofline and the rank.

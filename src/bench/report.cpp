@@ -93,7 +93,9 @@ void add_series(Plot& plot, const Run& run, const std::vector<Series>& all, cons
 }
 
 std::string latency_plot(const Run& run, const std::vector<Series>& all) {
-  Plot plot{.x_title = "tokens", .y_title = "time (µs)", .lines = {{"roof"}}};
+  Plot plot{.x_title = "tokens",
+            .y_title = run.has_estimates() ? "estimated time (µs)" : "time (µs)",
+            .lines = {{"roof"}}};
   for (const std::vector<const Row*>& ranking : run.rankings()) {
     const auto tokens = static_cast<double>(ranking.front()->tokens);
     plot.x_ticks.push_back(tokens);
@@ -208,10 +210,10 @@ std::string results_table(const Run& run) {
   for (const auto& [name, style] : styles) legend += legend_entry(style, name);
   return fmt::format(
       "<h2>Results</h2>\n<div class=\"legend\">{}</div><div class=\"scroll\"><table>\n"
-      "<tr><th>tokens<th>rank<th class=\"text\">kernel<th class=\"text\">choice<th>time "
+      "<tr><th>tokens<th>rank<th class=\"text\">kernel<th class=\"text\">choice<th>{}time "
       "(µs)<th>spread<th>TFLOP/s<th>GB/s"
       "<th>roofline<th>error<th class=\"text\">stages{}\n</table></div>\n",
-      legend.empty() ? "" : "Stages: " + legend, lines);
+      legend.empty() ? "" : "Stages: " + legend, run.has_estimates() ? "estimated " : "", lines);
 }
 
 std::string settings_table(const Run& run) {
@@ -229,6 +231,17 @@ std::string settings_table(const Run& run) {
       lines);
 }
 
+std::string warnings(const Run& run) {
+  std::string text;
+  if (run.has_estimates()) {
+    text +=
+        "<p class=\"warning\">These times and rates are estimates: one shard was measured, and the exchange "
+        "is modelled.</p>\n";
+  }
+  if (!run.complete) text += "<p class=\"warning\">The run was cut short, so rows are missing.</p>\n";
+  return text;
+}
+
 }  // namespace
 
 std::string report_html(const Run& run) {
@@ -243,9 +256,7 @@ std::string report_html(const Run& run) {
       "<title>moekit: {0}</title>\n<style>{1}</style>\n<h1>{0}</h1>\n<p>{2}</p>\n<p>{3}</p>\n<p>Ceilings: "
       "{4}</p>\n{5}{6}{7}{8}</html>\n",
       description(run.shape), kStyle, description(run.environment), description(run.method),
-      escaped(run.ceilings.describe()),
-      run.complete ? "" : "<p class=\"warning\">The run was cut short, so rows are missing.</p>\n",
-      plots(run), results_table(run), settings_table(run));
+      escaped(run.ceilings.describe()), warnings(run), plots(run), results_table(run), settings_table(run));
 }
 
 }  // namespace moekit::bench

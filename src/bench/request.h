@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "bench/comm.h"
 #include "bench/routing.h"
 #include "bench/search.h"
 
@@ -36,6 +37,11 @@ struct Request {
   bool measures_ceilings = true;
   // An earlier run on the same hardware, whose ceilings need no measuring.
   std::optional<Run> ceilings_from{};
+  CommRequest comm{};
+
+  [[nodiscard]] bool exchanges_tokens() const {
+    return search.comm || !comm.names.empty() || comm.has_link();
+  }
 };
 
 // Throws InvalidInput if a token count or a setting of the method is out of range.

@@ -19,19 +19,23 @@ constexpr std::array kColumns = {
     "gb_per_s",       "floor_us",    "share",      "bound",       "experts_touched",
     "flops",          "bytes",       "error",      "cold",        "stages",
     "batch_invariant"};
+constexpr std::array kExchangeColumns = {"comm",          "estimate",        "ranks",         "transport",
+                                         "link_gb_per_s", "link_latency_us", "exchange_bytes"};
 
 }  // namespace
 
 std::string csv_text(const Run& run) {
   Json::Value json = to_json(run);
-  std::string text = csv_line(std::vector<std::string>(kColumns.begin(), kColumns.end()));
+  std::vector<std::string> columns(kColumns.begin(), kColumns.end());
+  if (run.exchanges_tokens()) columns.insert(columns.end(), kExchangeColumns.begin(), kExchangeColumns.end());
+  std::string text = csv_line(columns);
   auto row = run.rows.begin();
   for (Json::Value& entry : json["results"]) {
-    entry["format_version"] = kResultsFormatVersion;
+    entry["format_version"] = format_version(run.exchanges_tokens());
     entry["stages"] = stages_label(*row++);
     std::vector<std::string> fields;
-    fields.reserve(kColumns.size());
-    for (const char* column : kColumns) {
+    fields.reserve(columns.size());
+    for (const std::string& column : columns) {
       fields.push_back(printable(
           entry.get(column, run.shape.get(column, run.method.get(column, run.environment[column])))));
     }

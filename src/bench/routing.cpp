@@ -5,6 +5,8 @@
 
 #include "layer/check.h"
 #include "layer/fail.h"
+#include "layer/integer.h"
+#include "parallel/even_runs.h"
 
 namespace moekit::bench {
 namespace {
@@ -33,18 +35,21 @@ void settle_kind(RoutingRequest& request) {
 }
 
 void bring_busiest_shard_first(const Shape& shape, std::vector<std::int32_t>& ids) {
-  const int size = shape.spec->experts;
+  const parallel::EvenRuns shards{shape.whole_experts(), shape.ep};
   std::vector<std::int64_t> rows(shape.routed_ids);
   for (const std::int32_t id : ids) ++rows[id];
   std::vector<std::int64_t> work(shape.ep);
-  for (int id = 0; id < shape.ep * size; ++id)
-    work[id / size] += rows[id] > 0 ? std::max(rows[id], kRowsOfAReadExpert) : 0;
+  for (int id = 0; id < shards.count; ++id)
+    work[shards.part_of(id)] += rows[id] > 0 ? std::max(rows[id], kRowsOfAReadExpert) : 0;
   const auto busiest = static_cast<int>(std::ranges::max_element(work) - work.begin());
+  const auto start = static_cast<std::int32_t>(shards.start(busiest));
+  const auto last = static_cast<std::int32_t>(shards.start(busiest + 1)) - 1;
   for (std::int32_t& id : ids) {
-    if (id / size == busiest) {
-      id -= busiest * size;
-    } else if (id < size) {
-      id += busiest * size;
+    if (shards.part_of(id) == busiest) {
+      id -= start;
+    } else if (shards.part_of(id) == 0) {
+      // The first shard may be one longer.
+      id = std::min(id + start, last);
     }
   }
 }
@@ -96,14 +101,16 @@ void RoutingPattern::require_fit(const Shape& shape) const {
 RandomRouting RoutingPattern::draw(const Shape& shape, const RoutingPlace& place) const {
   require_fit(shape);
   RandomRouting routing =
-      layers_ ? replay(place)
-              : random_routing({.tokens = place.tokens,
-                                .experts = shape.routed_ids,
-                                .top_k = shape.spec->top_k,
-                                .seed = place.seed,
-                                .hot_share = request_.hot.value_or(0),
-                                .zipf_exponent = request_.zipf.value_or(0),
-                                .balanced_over = request_.kind == "balanced" ? shape.spec->experts : 0});
+      layers_
+          ? replay(place)
+          : random_routing({.tokens = place.tokens,
+                            .experts = shape.routed_ids,
+                            .top_k = shape.spec->top_k,
+                            .seed = place.seed,
+                            .hot_share = request_.hot.value_or(0),
+                            .zipf_exponent = request_.zipf.value_or(0),
+                            .balanced_over =
+                                request_.kind == "balanced" ? ceil_div(shape.whole_experts(), shape.ep) : 0});
   if (request_.busiest_shard) bring_busiest_shard_first(shape, routing.ids);
   return routing;
 }

@@ -7,6 +7,8 @@
 
 namespace moekit::bench {
 
+bool Run::has_estimates() const { return std::ranges::any_of(rows, &Row::estimate); }
+
 std::optional<Roofline> Run::roofline(const Row& row) const {
   const auto rate = ceilings.tflops.find(row.gemm_type);
   if (!row.timing || !ceilings.read_gb_per_s || rate == ceilings.tflops.end()) return std::nullopt;
@@ -37,6 +39,8 @@ std::string Run::variant_of(const Row& row) const {
   std::vector<std::string> parts;
   if (varies(&LayerLabel::format)) parts.push_back(row.layer.format);
   if (varies(&LayerLabel::tp)) parts.push_back(fmt::format("TP {} EP {}", row.layer.tp, row.layer.ep));
+  if (!row.layer.comm.empty()) parts.push_back(row.layer.comm);
+  if (row.estimate) parts.emplace_back("estimate");
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 

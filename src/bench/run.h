@@ -25,6 +25,8 @@ struct LayerLabel {
   int inter = 0;
   int tp = 1;
   int ep = 1;
+  // The exchange between the ranks, or empty for one shard alone.
+  std::string comm{};
 
   bool operator==(const LayerLabel&) const = default;
 };
@@ -35,6 +37,10 @@ struct Row : Result {
   std::string origin{};
   // The ceiling that its FLOPs are set against.
   std::string gemm_type{};
+  // Its time is a measured shard's, plus a model of the exchange.
+  bool estimate = false;
+  // What the busiest rank exchanges with the others in a call.
+  std::optional<double> exchange_bytes{};
 };
 
 struct Roofline {
@@ -53,11 +59,15 @@ struct Run {
   std::vector<Row> rows{};
   bool complete = false;
 
+  // On real ranks, or in an estimate.
+  [[nodiscard]] bool exchanges_tokens() const { return method.isMember("ranks"); }
+  [[nodiscard]] bool has_estimates() const;
   // Nothing for a row with no time, or whose ceilings are absent.
   [[nodiscard]] std::optional<Roofline> roofline(const Row& row) const;
   // The rows with a time, fastest first, for each token count in rising order.
   [[nodiscard]] std::vector<std::vector<const Row*>> rankings() const;
-  // What tells the row's layer from the others, as "mxfp4, TP 4 EP 2". Empty if all are alike.
+  // What tells the row's layer from the others, as "mxfp4, TP 4 EP 2". Any exchange, and that it is an
+  // estimate, are always there.
   [[nodiscard]] std::string variant_of(const Row& row) const;
 };
 

@@ -90,13 +90,14 @@ std::string backend_of(const std::string& tactic) { return tactic.substr(0, tact
 Search Search::parse(const std::vector<std::string>& axes) {
   Search search;
   for (const std::string& axis : axes) {
-    if (axis != "backend" && axis != "tactic" && axis != "format" && axis != "parallel") {
-      fail("--search takes backend, tactic, format and parallel, got '{}'", axis);
+    if (axis != "backend" && axis != "tactic" && axis != "format" && axis != "parallel" && axis != "comm") {
+      fail("--search takes backend, tactic, format, parallel and comm, got '{}'", axis);
     }
     search.backend |= axis == "backend";
     search.tactic |= axis == "tactic";
     search.format |= axis == "format";
     search.parallel |= axis == "parallel";
+    search.comm |= axis == "comm";
   }
   return search;
 }

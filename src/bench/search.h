@@ -20,6 +20,7 @@ struct Search {
   bool tactic = false;
   bool format = false;
   bool parallel = false;
+  bool comm = false;
 
   static Search parse(const std::vector<std::string>& axes);
 };

@@ -8,6 +8,7 @@
 #include "layer/fail.h"
 #include "layer/projection.h"
 #include "moekit/model.h"
+#include "moekit/parallel.h"
 
 namespace moekit::bench {
 namespace {
@@ -34,6 +35,18 @@ int shard_of(int size, std::string_view what, std::int64_t ranks, std::string_vi
   check_range(flag, ranks, 1, kMaxWidth);
   if (size % ranks != 0) fail("{} {} does not divide {}, {}", flag, ranks, what, size);
   return static_cast<int>(size / ranks);
+}
+
+void keep_first_shard(const ShapeRequest& request, LayerFields& fields) {
+  if (request.may_be_uneven) {
+    const Shard first(LayerSpec(fields),
+                      {.tp = static_cast<int>(request.tp), .ep = static_cast<int>(request.ep)});
+    fields.experts = first.spec()->experts;
+    fields.inter = first.spec()->inter;
+  } else {
+    fields.experts = shard_of(fields.experts, "the number of experts", request.ep, "--ep");
+    fields.inter = shard_of(fields.inter, "the intermediate size", request.tp, "--tp");
+  }
 }
 
 int parse_group_size(std::string_view text) {
@@ -104,6 +117,15 @@ std::string_view Layout::name() const {
   return std::ranges::find(kLayouts, *this, &std::pair<std::string_view, Layout>::second)->first;
 }
 
+Shape Shape::whole() const {
+  LayerFields fields = *spec;
+  fields.experts = whole_experts();
+  fields.inter = whole_inter;
+  Shape all = *this;
+  all.spec = LayerSpec(fields);
+  return all;
+}
+
 std::int64_t Shape::first_rows() const {
   return std::int64_t{spec->activation.gated() ? 2 : 1} * spec->inter;
 }
@@ -156,8 +178,8 @@ Shape resolve(const ShapeRequest& given) {
   if (fields.identity_ids.count > 0) fields.identity_ids.first = fields.experts;
   const int routed_ids = fields.experts + fields.identity_ids.count;
   if (fields.top_k > routed_ids) fail("top-k, {}, is more than the {} experts", fields.top_k, routed_ids);
-  fields.experts = shard_of(fields.experts, "the number of experts", request.ep, "--ep");
-  fields.inter = shard_of(fields.inter, "the intermediate size", request.tp, "--tp");
+  const int whole_inter = fields.inter;
+  keep_first_shard(request, fields);
   const Layout layout = Layout::parse(request.layout);
   if (layout.interleaved && !fields.activation.gated()) {
     fail("layout {} interleaves a gate's rows, but activation {} has no gate", layout.name(),
@@ -176,7 +198,8 @@ Shape resolve(const ShapeRequest& given) {
       .model = model.name,
       .quantization = layer.quantized && layer.quantized->format == fields.format ? "" : model.quantization,
       .tp = static_cast<int>(request.tp),
-      .ep = static_cast<int>(request.ep)};
+      .ep = static_cast<int>(request.ep),
+      .whole_inter = whole_inter};
 }
 
 }  // namespace moekit::bench

@@ -41,6 +41,8 @@ struct ShapeRequest {
   bool bias = false;
   std::int64_t tp = 1;
   std::int64_t ep = 1;
+  // Cuts the layer as Shard does, so that the first rank may hold more than the others.
+  bool may_be_uneven = false;
 };
 
 // The routed experts that the first rank holds.
@@ -58,7 +60,12 @@ struct Shape {
   std::string quantization{};
   int tp = 1;
   int ep = 1;
+  // Before any cut. Only `resolve` sets it.
+  int whole_inter = 0;
 
+  [[nodiscard]] int whole_experts() const { return routed_ids - spec->identity_ids.count; }
+  // With the spec of all ranks together.
+  [[nodiscard]] Shape whole() const;
   // The rows of an expert's first matrix: those of the gate and of the up projection.
   [[nodiscard]] std::int64_t first_rows() const;
   // What a call reads of an expert that it touches: values, scales, zero points and biases.

@@ -99,9 +99,13 @@ void Trial::prepare() {
 bool Trial::inputs_are_intact() const { return expected_.empty() || reference_rows({}) == expected_; }
 
 bool Trial::passes(Result& result) {
-  const double error =
-      reference::worst_row_error(options_.device, batch().y, checked_tokens_, expected_, slack_);
-  const double limit = reference::error_limit(spec_);
+  return judge_error(
+      spec_, reference::worst_row_error(options_.device, batch().y, checked_tokens_, expected_, slack_),
+      result);
+}
+
+bool judge_error(const LayerSpec& spec, double error, Result& result) {
+  const double limit = reference::error_limit(spec);
   result.error = error;
   if (error <= limit) return true;
   result.status = Status::failed;

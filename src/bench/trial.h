@@ -24,6 +24,9 @@ struct TrialOptions {
   bool stages = false;
 };
 
+// Records the worst checked row's error in `result`, and fails it if that is too large. True if it is not.
+bool judge_error(const LayerSpec& spec, double error, Result& result);
+
 // The inputs of one token count, and their expected output, for any number of tactics to be tried on.
 class Trial {
  public:

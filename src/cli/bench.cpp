@@ -1,22 +1,21 @@
 #include <algorithm>
-#include <cstdio>
 #include <filesystem>
+#include <limits>
 
 #include "bench/json.h"
-#include "bench/results_csv.h"
+#include "bench/on_ranks.h"
 #include "bench/worker.h"
-#include "cli/bench_table.h"
+#include "cli/bench_results.h"
 #include "cli/commands.h"
 #include "cli/shape_options.h"
-#include "layer/atomic_file.h"
 #include "layer/fail.h"
+#include "parallel/agreement.h"
+#include "parallel/launcher.h"
 
 namespace moekit::cli {
 namespace {
 
-using bench::Row;
-using bench::Run;
-using bench::Status;
+constexpr std::int64_t kNotGiven = std::numeric_limits<std::int64_t>::min();
 
 struct Options {
   ShapeOptions layer{};
@@ -24,43 +23,11 @@ struct Options {
   std::vector<std::string> search{};
   bench::RoutingRequest routing{};
   bench::Method method{};
+  bench::CommRequest comm{};
   std::string ceilings = "measure";
   bool no_stages = false;
   bool no_worker = false;
-  std::optional<std::string> json{};
-  std::optional<std::string> csv{};
-};
-
-// A file is saved after each row, so that a run that is killed keeps those that it finished. A pipe stays
-// open, and is written once.
-class Output {
- public:
-  Output(std::optional<std::string> path, std::string (*text_of)(const Run&))
-      : path_(std::move(path)), text_of_(text_of) {
-    if (!path_ || path_ == "-") return;
-    if (pipe_.emplace(*path_).replaces()) pipe_.reset();
-  }
-
-  void save(const Run& run) {
-    if (!path_) return;
-    if (path_ == "-") {
-      if (run.complete) fmt::print("{}", text_of_(run));
-    } else if (!pipe_) {
-      write(AtomicFile(*path_), run);
-    } else if (run.complete) {
-      write(std::move(*pipe_), run);
-    }
-  }
-
- private:
-  void write(AtomicFile&& file, const Run& run) const {
-    file.write(text_of_(run));
-    file.commit();
-  }
-
-  std::optional<std::string> path_;
-  std::string (*text_of_)(const Run&);
-  std::optional<AtomicFile> pipe_;
+  BenchResults::Paths output{};
 };
 
 void require_distinct_files(const Options& options) {
@@ -68,19 +35,37 @@ void require_distinct_files(const Options& options) {
     std::error_code absent;
     return left && right && (left == right || std::filesystem::equivalent(*left, *right, absent));
   };
-  if (same(options.json, options.csv)) fail("--json and --csv both write to {}", options.json.value());
-  for (const auto& output : {options.json, options.csv}) {
+  if (same(options.output.json, options.output.csv))
+    fail("--json and --csv both write to {}", options.output.json.value());
+  for (const auto& output : {options.output.json, options.output.csv}) {
     if (same(output, options.routing.trace)) fail("the results would replace the trace, {}", output.value());
   }
 }
 
-bench::Request request_of(const Options& options) {
+// With real ranks, a size that is not given takes those that remain, and EP before TP.
+void settle_layout(bench::ShapeRequest& shape, std::optional<int> ranks) {
+  const auto rest = [&](std::int64_t other) {
+    return ranks && other >= 1 ? std::max<std::int64_t>(*ranks / other, 1) : 1;
+  };
+  if (shape.tp == kNotGiven) shape.tp = rest(shape.ep);
+  if (shape.ep == kNotGiven) shape.ep = rest(shape.tp);
+  if (!ranks || (shape.tp >= 1 && *ranks % shape.tp == 0 && *ranks / shape.tp == shape.ep)) return;
+  fail(
+      "--tp {} and --ep {} do not fit the {} ranks that mpirun started; without mpirun, --comm gives an "
+      "estimate for any number",
+      shape.tp, shape.ep, *ranks);
+}
+
+bench::Request request_of(const Options& options, std::optional<int> real_ranks) {
+  require_distinct_files(options);
   bench::Request request{.shape = options.layer.shape,
                          .tokens = options.layer.tokens,
                          .tactics = options.tactics,
                          .search = bench::Search::parse(options.search),
                          .method = options.method,
-                         .measures_ceilings = options.ceilings != "none"};
+                         .measures_ceilings = options.ceilings != "none",
+                         .comm = options.comm};
+  settle_layout(request.shape, real_ranks);
   if (options.layer.device_name) request.device = Device::parse(*options.layer.device_name);
   if (request.measures_ceilings && options.ceilings != "measure")
     request.ceilings_from = bench::read_run(options.ceilings);
@@ -88,56 +73,60 @@ bench::Request request_of(const Options& options) {
     fail("--timeout needs a worker to stop, but --no-worker was given");
   bench::RoutingRequest routing = options.routing;
   // A layer takes as long as its slowest rank, so the first shard would flatter EP.
-  routing.busiest_shard = routing.busiest_shard || request.search.parallel;
+  routing.busiest_shard =
+      routing.busiest_shard || (!real_ranks && (request.search.parallel || request.exchanges_tokens()));
   request.method.routing = bench::RoutingPattern(routing);
   request.method.stages = !options.no_stages;
   return request;
 }
 
-ExitCode run(const Options& options) {
-  require_distinct_files(options);
-  const bench::Request request = request_of(options);
-  Output json(options.json, [](const Run& run) { return bench::json_text(to_json(run)); });
-  Output csv(options.csv, bench::csv_text);
-
-  Run run;
-  std::size_t planned = 0;
-  std::optional<BenchTable> table;
-  std::string action;
-  const auto show_progress = [&] {
-    if (table) table->show_progress(action);
-  };
-  bench::Listener listener;
-  listener.on_outline = [&](const Run& outline) {
-    table.emplace(options.json == "-" || options.csv == "-" ? stderr : stdout, outline);
-    planned = outline.rows.size();
-    run = outline;
-    run.rows.clear();
-  };
-  listener.on_ceilings = [&](const bench::Ceilings& ceilings) {
-    table->print_heading(run.ceilings = ceilings);
-  };
-  listener.on_step = [&](const bench::Step& step) {
-    action = step.action;
-    show_progress();
-  };
-  listener.on_row = [&](const Row& row) {
-    table->print_row(run.rows.emplace_back(row));
-    run.complete = run.rows.size() == planned;
-    json.save(run);
-    csv.save(run);
-  };
+ExitCode run_alone(const Options& options) {
+  const bench::Request request = request_of(options, std::nullopt);
+  BenchResults results(options.output);
   if (options.no_worker) {
-    bench::run_benchmark(request, listener);
+    bench::run_benchmark(request, results.listener());
   } else {
-    bench::run_in_worker(request, listener, show_progress);
+    bench::run_in_worker(request, results.listener(), [&] { results.show_progress(); });
   }
-  if (!options.search.empty() || !run.variant_of(run.rows.front()).empty()) table->print_rankings(run);
+  return results.finish(!options.search.empty());
+}
 
-  const auto any = [&](Status status) { return std::ranges::count(run.rows, status, &Row::status) > 0; };
-  if (any(Status::failed)) return ExitCode::check_failed;
-  if (!any(Status::ok)) fail<Unsupported>("no row could run; the first because {}", run.rows.front().reason);
-  return ExitCode::done;
+// There is no worker, since MPI does not survive a fork.
+ExitCode run_under_mpirun(const Options& options) {
+  const Communicator ranks = bench::join_ranks(options.method);
+  const bool speaks = ranks.rank() == 0;
+  std::optional<BenchResults> results;
+  try {
+    bench::Request request;
+    together(parallel::Transport::of(ranks), [&] {
+      request = request_of(options, ranks.size());
+      results.emplace(speaks ? std::optional(options.output) : std::nullopt);
+    });
+    // A GPU that is named by its number is kept.
+    if (options.layer.device_name.value_or("cuda") == "cuda")
+      request.device = bench::device_of_rank(request.device, ranks);
+    bench::run_on_ranks(request, ranks, results->listener());
+  } catch (const Error& error) {
+    // Until the rows start, all ranks refuse alike.
+    const bool refused = dynamic_cast<const InvalidInput*>(&error) != nullptr ||
+                         dynamic_cast<const Unsupported*>(&error) != nullptr;
+    if (speaks || !refused || (results && results->started())) throw;
+    return ExitCode::bad_input;
+  }
+  return results->finish(!options.search.empty());
+}
+
+// A lone rank does as it would without mpirun, unless it is asked to exchange tokens with itself.
+bool has_real_ranks(const Options& options) {
+  const auto launcher = parallel::Launcher::find();
+  if (!launcher || launcher->ranks > 1) return launcher.has_value();
+  const bool exchanges =
+      !options.comm.names.empty() || options.comm.transport || std::ranges::count(options.search, "comm") > 0;
+  return exchanges && options.layer.shape.tp <= 1 && options.layer.shape.ep <= 1;
+}
+
+ExitCode run(const Options& options) {
+  return has_real_ranks(options) ? run_under_mpirun(options) : run_alone(options);
 }
 
 }  // namespace
@@ -147,10 +136,20 @@ void add_bench(Program& program) {
   const Command command = program.add("bench", "Time a layer's routed experts, checked against the reference",
                                       [options] { return run(*options); });
   options->layer.add_to(command);
+  options->layer.shape.tp = options->layer.shape.ep = kNotGiven;
   command.option({"--tactic", "Tactics or back ends, separated by commas; or all (default: auto)"},
                  options->tactics);
-  command.option({"--search", "Axes to time and rank in full: backend, tactic, format, parallel"},
+  command.option({"--search", "Axes to time and rank in full: backend, tactic, format, parallel, comm"},
                  options->search);
+  bench::CommRequest& comm = options->comm;
+  command.option(
+      {"--comm", "Exchanges, as all_gather,all_to_all:fp8:chunks=2:fixed. Real under mpirun, else estimated"},
+      comm.names);
+  command.option({"--transport", "Under mpirun: mpi or nccl (default: nccl on GPUs)"}, comm.transport);
+  command.option({"--link-gb-per-s", "For an estimate: a rank's bandwidth in each direction (default: 450)"},
+                 comm.link_gb_per_s);
+  command.option({"--link-latency-us", "For an estimate: the fixed cost of each transfer (default: 10)"},
+                 comm.link_latency_us);
   bench::RoutingRequest& routing = options->routing;
   command.option({"--routing", "uniform (the default), balanced, zipf, hot or trace"}, routing.kind);
   command.option({"--zipf", "Zipf routing with this exponent (default: 0.8)"}, routing.zipf);
@@ -174,8 +173,9 @@ void add_bench(Program& program) {
   command.option({"--timeout", "Seconds after which a row has hung (default: 60, more for much work)"},
                  method.timeout_s);
   command.flag({"--no-worker", "Run in this process, for a debugger or a profiler"}, options->no_worker);
-  command.option({"--json", "Write the results to this file, or with - to standard output"}, options->json);
-  command.option({"--csv", "Likewise, as CSV"}, options->csv);
+  command.option({"--json", "Write the results to this file, or with - to standard output"},
+                 options->output.json);
+  command.option({"--csv", "Likewise, as CSV"}, options->output.csv);
 }
 
 }  // namespace moekit::cli

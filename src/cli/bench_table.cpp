@@ -14,6 +14,8 @@ using namespace std::chrono_literals;
 
 constexpr std::string_view kFigures = "{:>12}{:>8}{:>10}{:>9}{:>9}{:>9}{:>10}  {:<9}{}\n";
 
+std::string_view time_title(const bench::Run& run) { return run.has_estimates() ? "est. (us)" : "time (us)"; }
+
 }  // namespace
 
 BenchTable::BenchTable(std::FILE* out, const bench::Run& outline)
@@ -41,8 +43,8 @@ void BenchTable::print_heading(const bench::Ceilings& ceilings) {
   fmt::print(out_, "ceilings: {}\n\n", ceilings.describe());
   fmt::print(out_, "{:>8}  {:<{}}{:<{}}", "tokens", variant_width_ > 0 ? "layer" : "", variant_width_,
              "kernel", label_width_ - variant_width_);
-  fmt::print(out_, kFigures, "time (us)", "spread", "TFLOP/s", "GB/s", "experts", "error", "roofline",
-             "choice", "stages (us)");
+  fmt::print(out_, kFigures, time_title(outline_), "spread", "TFLOP/s", "GB/s", "experts", "error",
+             "roofline", "choice", "stages (us)");
   std::fflush(out_);
 }
 
@@ -70,7 +72,7 @@ void BenchTable::print_rankings(const bench::Run& run) {
   constexpr std::string_view kLine = "{:>8}{:>6}  {:<{}}{:>12}{:>10}\n";
   for (const std::vector<const Row*>& ranking : run.rankings()) {
     fmt::print(out_, "\n");
-    fmt::print(out_, kLine, "tokens", "rank", "", label_width_, "time (us)", "vs best");
+    fmt::print(out_, kLine, "tokens", "rank", "", label_width_, time_title(run), "vs best");
     int rank = 0;
     for (const Row* row : ranking) {
       const double time_us = row->timing->median_us;
