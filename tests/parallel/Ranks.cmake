@@ -17,8 +17,7 @@ function(moekit_test_on_ranks name ranks target)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 600)
 endfunction()
 
-# NCCL takes a GPU for each rank.
 moekit_test_on_ranks(one_rank 1 moekit_tests --gtest_brief=1 --gtest_filter=Ranks.*)
-moekit_test_on_ranks(four_ranks 4 moekit_tests --gtest_brief=1 --gtest_filter=Ranks.*-*/nccl)
+moekit_test_on_ranks(four_ranks 4 moekit_tests --gtest_brief=1 --gtest_filter=Ranks.*)
 moekit_test_on_ranks(eight_ranks 8 moekit_tests --gtest_brief=1 --gtest_filter=Ranks.Match*/cpu:Ranks.Share*/cpu)
 moekit_test_on_ranks(example_parallel_layer 4 example_parallel_layer)

@@ -131,6 +131,11 @@ class Ranks : public testing::TestWithParam<Wiring> {
     if (!parallel::Launcher::find()) GTEST_SKIP() << "this needs mpirun";
     static_cast<void>(mpi());
     if (const auto reason = why_unavailable(device())) GTEST_SKIP() << *reason;
+    try {
+      static_cast<void>(ranks());
+    } catch (const Unsupported& absent) {
+      GTEST_SKIP() << absent.what();
+    }
   }
 
   static const Communicator& mpi() {
@@ -146,8 +151,13 @@ class Ranks : public testing::TestWithParam<Wiring> {
 
   static const Communicator& ranks() {
     if (GetParam() != Wiring::nccl) return mpi();
-    if (!nccl) nccl = Communicator::nccl(mpi(), device());
-    return *nccl;
+    if (nccl) return *nccl;
+    if (why_unavailable(Device::cuda(mpi().size() - 1))) {
+      // NCCL lets ranks share a GPU only if it takes them for different hosts.
+      setenv("NCCL_HOSTID", fmt::format("rank{}", mpi().rank()).c_str(), 1);
+      setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    }
+    return nccl.emplace(Communicator::nccl(mpi(), device()));
   }
 
   static void TearDownTestSuite() { nccl.reset(); }
