@@ -5,7 +5,9 @@ set -euo pipefail
 # A package's name, then its oldest usable version if that matters.
 declare -A groups=(
   [program]="g++=4:12 cmake=3.22 ninja-build libcli11-dev=2.1 libcsv-dev libfmt-dev=9 libhwy-dev=1.0.3 libjsoncpp-dev=1.9.5"
-  [test]="libgtest-dev=1.11 libgmock-dev=1.11 librapidcheck-dev"
+  [test]="libgtest-dev=1.11 libgmock-dev=1.11 librapidcheck-dev openmpi-bin iproute2"
+  # The other family of MPI, whose tests skip without it.
+  [mpich]="mpich"
   [python]="python3-dev=3.11 python3-venv=3.11"
   # Other versions format differently.
   [lint]="git clang-format-14 clang-tidy-14 libomp-14-dev"
