@@ -115,23 +115,28 @@ def test_ranks_refuse_together_and_say_so_once(first, second, message):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=["stalled", "dead"])
-def test_a_lost_rank_ends_the_job_and_keeps_the_finished_rows(tmp_path, fault):
+def test_a_lost_rank_ends_the_job_and_keeps_the_finished_rows(tmp_path, device, fault):
     saved, pid = tmp_path / "run.json", tmp_path / "pid"
-    options = ["--tokens", ",".join(["64"] * 256), "--timeout", 4, "--json", saved]
-    victim = ["-n", "1", "sh", "-c", 'echo $$ >"$0" && exec "$@"', pid, *on_ranks(1, *options)[2:]]
-    command = [launcher(), *on_ranks(2, *options), ":", *victim]
+    tokens = ",".join(["64"] * 256)
+    options = ["--comm", "all_to_all:fixed", "--tokens", tokens, "--timeout", "5", "--json", saved]
+    # NCCL lets ranks share a GPU only if it takes them for different hosts.
+    wrapper = ["-n", "1", "sh", "-c", 'echo $$ >"$0" && NCCL_HOSTID=$$ NCCL_SOCKET_IFNAME=lo exec "$@"']
+    rank = [PROGRAM, "bench", *LAYER[:-1], device, *QUICK, *options]
+    command = [launcher(), *wrapper, os.devnull, *rank, ":", *wrapper, pid, *rank]
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT
     ) as job:
         while job.poll() is None and not saved.exists():
             time.sleep(0.01)
+        if job.poll() is not None and "NCCL could not be loaded" in (errors := job.stderr.read()):
+            pytest.skip(errors)
         os.kill(int(pid.read_text()), fault)
         try:
             _, errors = job.communicate(timeout=60)
         finally:
             job.terminate()
     assert job.returncode != 0
-    assert fault == signal.SIGKILL or "waited 4 s" in errors
+    assert fault == signal.SIGKILL or "waited 5 s" in errors
     report = json.loads(saved.read_text())
     assert (report["complete"], report["results"][0]["status"]) == (False, "ok")
     assert not Path("/proc", pid.read_text().strip(), "exe").exists()
