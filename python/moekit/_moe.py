@@ -30,8 +30,6 @@ class RouterOutput(NamedTuple):
 class Experts(nn.Module):
     """Stacked expert weights, in the default layout of `fused_experts`."""
 
-    is_shard = False
-
     def __init__(
         self, experts: int, hidden: int, inter: int, activation: str, bias: bool, **factory: Any
     ) -> None:

@@ -1,7 +1,9 @@
 """Compares a sharded model, on each rank, with the whole model run on all the ranks' tokens."""
 
 import copy
+import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -9,6 +11,7 @@ from torch import nn
 
 import moekit
 from moekit import parallel
+from moekit.parallel._dispatch import dispatch_of
 
 HIDDEN = 64
 # Ranks round their terms before these are summed.
@@ -61,6 +64,12 @@ def assert_close(name, got, expected, limit):
     assert error <= limit * size, f"{name} is off by {error / size:.3g}"
 
 
+def bytes_touched(path):
+    """Of a file that this process has mapped."""
+    maps = Path("/proc/self/smaps").read_text()
+    return 1024 * sum(map(int, re.findall(rf"{re.escape(str(path))}$.*?^Rss: *(\d+)", maps, re.M | re.S)))
+
+
 def assert_gradients_match(model, whole, limit):
     """On every rank, so every copy of a parameter is checked."""
     for name, parameter in model.named_parameters():
@@ -69,9 +78,9 @@ def assert_gradients_match(model, whole, limit):
             assert parameter.grad is None, name
             continue
         block, is_expert, leaf = name.partition("experts.")
-        if is_expert:
-            experts = model.get_submodule(block + "experts")
-            expected = experts.cuts[leaf].take(expected, experts.layout.held)
+        dispatch = is_expert and dispatch_of(dict(model.named_modules()).get(block + "experts", model))
+        if dispatch and leaf in dispatch.part.cuts:
+            expected = dispatch.part.cuts[leaf].take(expected, dispatch.part.layout.held)
         assert_close(name, parameter.grad, expected, limit)
 
 

@@ -56,6 +56,19 @@ def test_four_processes_match_one(four, name, exchange):
     four.run(match_one_process, CASES[name], exchange)
 
 
+@pytest.fixture(scope="module")
+def eight():
+    with RankPool(8) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("exchange", BOTH, ids=str)
+@pytest.mark.parametrize("tp", [1, 2, 4, 8])
+def test_eight_processes_match_one_with_257_experts(eight, tp, exchange):
+    case = Case(tp=tp, experts=257, top_k=8, inter=32 * tp, tokens=(7, 0, 12, 1, 3, 0, 5, 2))
+    eight.run(match_one_process, case, exchange)
+
+
 @pytest.mark.parametrize("exchange", [*FIXED, AllToAll()], ids=str)
 @pytest.mark.parametrize("name", ["tp4", "replicas", "idle_ranks", "no_tokens_anywhere"])
 def test_the_other_modes_of_each_exchange_match_too(four, name, exchange):

@@ -8,7 +8,7 @@ import moekit
 from moekit.parallel import Placement
 from moekit.parallel._experts_shard import ExpertsShard
 from moekit.parallel._layout import Layout
-from parallel_support import assert_close
+from parallel_support import assert_close, bytes_touched
 from plain_torch import ERROR_LIMITS
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -90,7 +90,7 @@ def test_quantised_inputs_match_when_no_block_of_them_is_cut(device):
     assert_sum_to_whole(shards_of(block, 3, 2), block)
 
 
-@pytest.mark.parametrize("format", [None, "fp8", "mxfp4", "int4"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_shard_made_on_meta_loads_its_part_of_a_whole_file(device, format, tmp_path):
     block = make_block(device, format)
     save_file(block.experts.state_dict(), tmp_path / "whole")
@@ -98,6 +98,18 @@ def test_a_shard_made_on_meta_loads_its_part_of_a_whole_file(device, format, tmp
     for shard in shards:
         shard.to_empty(device=device).load_state_dict(load_file(tmp_path / "whole"))
     assert_sum_to_whole(shards, block)
+
+
+@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+def test_a_shard_leaves_the_rest_of_the_file_unread(format, tmp_path):
+    whole = make_block("meta", format, experts=16, inter=16384)
+    shard = shards_of(whole, 1, 8)[3].to_empty(device="cpu")
+    noise = {name: torch.empty_like(t, device="cpu") for name, t in whole.experts.state_dict().items()}
+    save_file(noise, path := tmp_path / "whole")
+    state = load_file(path)
+    shard.load_state_dict(state)
+    # An eighth, and the pages around it that Linux maps unasked.
+    assert path.stat().st_size / 10 < bytes_touched(path) < path.stat().st_size / 2
 
 
 def test_a_shard_loads_its_own_state_and_no_other():

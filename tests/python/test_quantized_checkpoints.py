@@ -1,7 +1,9 @@
 """FP8 and MXFP4 checkpoints, loaded by transformers."""
 
+import copy
 import json
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -241,6 +243,35 @@ def test_offloading_is_refused(tmp_path):
     write_gpt_oss(tmp_path)
     with pytest.raises(NotImplementedError, match="offloaded"):
         load(tmp_path, experts_implementation="moekit", device_map={"model": "cpu", "lm_head": "disk"})
+
+
+def rearranged(stored):
+    """As a tensor of the Triton kernels that transformers fetches, in a layout that pads and reverses."""
+    layout = SimpleNamespace(unswizzle_data=lambda data: data.flip(1))
+    return SimpleNamespace(storage=SimpleNamespace(layout=layout, data=stored.mT.flip(1)))
+
+
+def test_patch_takes_over_mxfp4_that_transformers_rearranged(tmp_path, layers_run):
+    from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
+
+    plain = write_gpt_oss(tmp_path)
+    stored, model = load_file(tmp_path / "model.safetensors"), copy.deepcopy(plain)
+    for index, layer in enumerate(model.model.layers):
+        experts = layer.mlp.experts = Mxfp4GptOssExperts(model.config)
+        for name in ("gate_up_proj", "down_proj"):
+            blocks, scales, bias = (
+                stored[f"model.layers.{index}.mlp.experts.{name}_{part}"]
+                for part in ("blocks", "scales", "bias")
+            )
+            del experts._parameters[name]
+            setattr(experts, name, rearranged(torch.nn.functional.pad(blocks.flatten(2), (0, 16, 0, 8))))
+            setattr(experts, f"{name}_precision_config", SimpleNamespace(weight_scale=rearranged(scales)))
+            getattr(experts, f"{name}_bias").copy_(bias)
+    with pytest.raises(ValueError, match="quantised already"):
+        moekit.patch(model, "int4")
+    assert (moekit.patch(model), moekit.patch(model)) == (2, 0)
+    assert row_errors(logits_of(model), logits_of(plain)).max() < FP32_LOGIT_ERROR
+    assert ["mxfp4 weights" in layer for layer in layers_run] == [True, True]
 
 
 def test_patch_points_to_the_way_in_for_mxfp4():

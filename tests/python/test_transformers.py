@@ -7,8 +7,18 @@ import torch
 import transformers
 
 import moekit
+from architectures import EXPERTS, tiny_architectures
 from plain_torch import row_errors
-from tiny_models import FAMILIES, FP32_LOGIT_ERROR, count_layers, logits_of, moe_block, tiny_model
+from tiny_models import (
+    FAMILIES,
+    FP32_LOGIT_ERROR,
+    HIDDEN,
+    INTER,
+    count_layers,
+    logits_of,
+    moe_block,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -122,35 +132,29 @@ def test_an_undeclared_clamp_is_refused_and_nothing_changes(layers_run):
     assert not layers_run
 
 
-def test_a_norm_after_each_expert_is_refused():
-    model = tiny_model("mixtral")
-    model.set_experts_implementation("moekit")
-    moe_block(model, "mixtral").experts.has_post_expert_norm = True
-    with pytest.raises(NotImplementedError, match="normalises each expert's output"):
-        logits_of(model)
-
-
 def test_patch_refuses_experts_that_it_does_not_know():
     model = torch.nn.ModuleDict({"experts": torch.nn.ModuleList([torch.nn.Linear(4, 4)])})
     with pytest.raises(NotImplementedError, match=r"layout of model\.experts, a ModuleList"):
         moekit.patch(model)
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        lambda: transformers.DbrxConfig(
-            d_model=32, n_heads=2, n_layers=1, vocab_size=16, attn_config={"rope_theta": 1e4}
-        ),
-        lambda: transformers.JetMoeConfig(hidden_size=32, num_hidden_layers=1, vocab_size=16),
-    ],
-    ids=["dbrx", "jetmoe"],
-)
-def test_patch_refuses_families_with_other_layouts(config):
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config())
-    with pytest.raises(NotImplementedError, match="does not know the layout"):
-        moekit.patch(model)
+@pytest.mark.parametrize("package", ["dbrx", "jetmoe", "aria"])
+def test_families_with_other_layouts_train_and_quantise(package, layers_run):
+    [(plain, inputs)] = tiny_architectures(package)
+    model = copy.deepcopy(plain)
+    layers = moekit.patch(model)
+    for each in (plain, model):
+        each(**inputs).logits.square().mean().backward()
+    for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() <= FP32_LOGIT_ERROR * theirs.grad.norm(), name
+
+    before = sum(map(torch.numel, model.parameters()))
+    assert moekit.patch(model, "fp8", input_format="fp8_static", calibrate=lambda: model(**inputs)) == layers
+    assert sum(map(torch.numel, model.parameters())) == before - layers * EXPERTS * 3 * HIDDEN * INTER
+    # After one layer, whose routing is still the same. Each of five roundings to E4M3 adds about 3%.
+    ours, theirs = (each(**inputs, output_hidden_states=True).hidden_states[1] for each in (model, plain))
+    assert 0 < row_errors(ours, theirs).median() < 0.1
+    assert "fp8 weights" in layers_run[-1]
 
 
 def test_quantised_experts_without_scales_are_refused():

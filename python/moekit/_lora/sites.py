@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from moekit import _core
 from moekit._lora.factors import SLOTS, Factors, add_linear_term
 from moekit._moe import MoE
 from moekit._transformers.interface import NAME
 from moekit._transformers.layers import layers_of
-from moekit._transformers.weights import first_name, plain_weights, quantized_weights
+from moekit._transformers.own_layouts import own_layout
+from moekit._transformers.weights import DISPATCH, first_name
 
 _TOP_K_KEYS = (
     "num_experts_per_tok",
@@ -115,11 +116,15 @@ def _plain(path: str) -> str:
     return path
 
 
-def _block_sites(block: MoE, path: str) -> Iterator[Site]:
-    if block.experts.is_shard:
+def _require_whole(experts: nn.Module, path: str) -> None:
+    if DISPATCH in experts.__dict__:
         raise ValueError(
             f"{path} is sharded; add or load adapters before `shard`, and get them with `gather_parameters`"
         )
+
+
+def _block_sites(block: MoE, path: str) -> Iterator[Site]:
+    _require_whole(block.experts, path)
     experts, rows, hidden, inter = block.experts.sizes
     shapes = (experts, rows, hidden), (experts, hidden, inter)
     for slot, parameter, shape in zip(SLOTS, ("w_gate_up", "w_down"), shapes, strict=True):
@@ -129,14 +134,10 @@ def _block_sites(block: MoE, path: str) -> Iterator[Site]:
 def _transformers_sites(model: Any, paths: dict[nn.Module, str]) -> Iterator[Site]:
     for layer in layers_of("model", model):
         module = layer.experts
-        quantized = quantized_weights(module)
-        down: Tensor = plain_weights(module)[1] if quantized is None else quantized.down
-        experts, hidden, inter = down.shape
-        if quantized is None and layer.transposed:
-            hidden, inter = inter, hidden
-        elif quantized is None and down.dtype in (torch.int8, torch.uint8):
-            inter *= 2
-        rows = inter * (2 if getattr(module, "has_gate", True) else 1)
+        _require_whole(module, paths[module])
+        if own_layout(module):
+            raise NotImplementedError(f"moekit has no adapters for the layout of {type(module).__name__}")
+        experts, rows, hidden, inter = layer.sizes
         shapes = (experts, rows, hidden), (experts, hidden, inter)
         top_k = _top_k(getattr(module, "config", None) or getattr(model, "config", None))
         for slot, parameter, shape in zip(SLOTS, (first_name(module), "down_proj"), shapes, strict=True):
@@ -145,7 +146,7 @@ def _transformers_sites(model: Any, paths: dict[nn.Module, str]) -> Iterator[Sit
                 module,
                 slot,
                 shape,
-                down.device,
+                layer.down.device,
                 parameter,
                 layer.transposed,
                 top_k,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moekit import _core
+from moekit._transformers.own_layouts import activation_function
 
 _PLAIN = ("relu2", "relu", "silu", "gelu", "gelu_tanh", "identity")
 # From where the two GELUs differ to far past any clamp, which shows one that we were not told of.
@@ -27,7 +28,7 @@ def activation_of(module: Any) -> str:
 
         limit = None if limit is None else guard_scalar(limit)
         alpha = None if alpha is None else guard_scalar(alpha)
-    settings = f"{type(getattr(module, 'act_fn', None)).__name__} {limit} {alpha}"
+    settings = f"{type(activation_function(module)).__name__} {limit} {alpha}"
     known: tuple[str, str] | None = getattr(module, "_moekit_activation", None)
     if known is not None and known[0] == settings:
         return known[1]
@@ -38,7 +39,7 @@ def activation_of(module: Any) -> str:
 
 
 def _recognize(module: Any, limit: float | None, alpha: float | None) -> str:
-    function = getattr(module, "act_fn", None)
+    function = activation_function(module)
     problem = f"moekit cannot run {type(module).__name__}: its activation"
     if isinstance(function, torch.nn.Module) and list(function.parameters()):
         raise NotImplementedError(f"{problem}, {type(function).__name__}, has learned parameters")
@@ -75,7 +76,7 @@ def activate(module: Any, gate: Tensor, up: Tensor) -> Tensor:
         pairs = torch.stack((gate, up), dim=0 if getattr(module, "is_concatenated", True) else 1)
         result = module._apply_gate(pairs.view(1, -1))
     else:
-        result = module.act_fn(gate.clone()) * up
+        result = activation_function(module)(gate.clone()) * up
     return torch.flatten(result)
 
 

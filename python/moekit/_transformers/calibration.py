@@ -24,10 +24,13 @@ class Observer:
 
     def __call__(self, x: Tensor, ids: Tensor, input_weights: Tensor | None) -> None:
         module = self._module
-        first, _ = plain_weights(module)
-        for expert in ids[(ids >= 0) & (ids < len(first))].unique().tolist():
+        first, down = plain_weights(module)
+        for expert in ids[(ids >= 0) & (ids < len(down))].unique().tolist():
             tokens, slots = torch.where(ids == expert)
-            sums = x[tokens] @ (first[expert] if self._transposed else first[expert].mT)
+            matrix = (
+                torch.cat([half[expert] for half in first]) if isinstance(first, tuple) else first[expert]
+            )
+            sums = x[tokens] @ (matrix if self._transposed else matrix.mT)
             if input_weights is not None:
                 sums *= input_weights[tokens, slots, None]
             if getattr(module, "has_bias", False):

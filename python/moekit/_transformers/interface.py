@@ -8,8 +8,9 @@ from torch import Tensor
 
 from moekit._import_hook import when_imported
 from moekit._transformers.activation import activation_of
+from moekit._transformers.own_layouts import own_layout
 from moekit._transformers.stored import holds_fp8_or_fp4, read_fp8_experts
-from moekit._transformers.weights import quantized_weights, run_experts
+from moekit._transformers.weights import plain_weights, quantized_weights, run_experts
 
 NAME = "moekit"
 
@@ -59,7 +60,6 @@ def _quantizer_for(config: Any, given: Any) -> Any:
 
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    _require_plain_sum(module)
     return run_experts(module, hidden_states, top_k_index, top_k_weights, module.is_transposed)
 
 
@@ -69,25 +69,16 @@ def _fp8_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
     # After `set_experts_implementation` alone, the module keeps its weights, and can be switched back.
     if module.down_proj.dtype != torch.float8_e4m3fn and module.down_proj.is_cuda:
         raise NotImplementedError("moekit must pack FP4 experts for the GPU first: call moekit.patch(model)")
-    _require_plain_sum(module)
     return run_experts(module, hidden_states, top_k_index, top_k_weights, quantized=read_fp8_experts(module))
 
 
 def require_supported(module: Any) -> None:
     """Raises NotImplementedError, with the reason, unless moekit can run this experts module."""
-    down = getattr(module, "down_proj", None)
-    plain = isinstance(down, Tensor) and down.dtype in (torch.float32, torch.float16, torch.bfloat16)
-    if not (plain or holds_fp8_or_fp4(module) or quantized_weights(module) is not None):
-        raise NotImplementedError(
-            f"moekit cannot run {type(module).__name__}: its weights are not stacked fp32, fp16 or bf16 "
-            "tensors, nor those of an FP8 checkpoint"
-        )
-    _require_plain_sum(module)
+    if quantized_weights(module) is None and not holds_fp8_or_fp4(module):
+        down = plain_weights(module)[1] if own_layout(module) else getattr(module, "down_proj", None)
+        if not isinstance(down, Tensor) or down.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise NotImplementedError(
+                f"moekit cannot run {type(module).__name__}: its weights are not stacked fp32, fp16 or bf16 "
+                "tensors, nor those of an FP8 checkpoint"
+            )
     activation_of(module)
-
-
-def _require_plain_sum(module: Any) -> None:
-    if module.__dict__.get("has_post_expert_norm"):
-        raise NotImplementedError(
-            f"moekit cannot run {type(module).__name__}: it normalises each expert's output before the sum"
-        )

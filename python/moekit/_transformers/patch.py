@@ -10,6 +10,7 @@ from moekit._quantized_experts import QuantizedExperts, check_input_format
 from moekit._storage import on_behalf_of
 from moekit._transformers.calibration import STATIC_RANGES, Observer, observe
 from moekit._transformers.layers import Layer, layers_of
+from moekit._transformers.rearranged import rearranged_blocks, restore_block
 from moekit._transformers.stored import holds_fp8_or_fp4, read_fp8_experts
 from moekit._transformers.weights import (
     forbid_saving,
@@ -47,6 +48,10 @@ def patch(
         calibrate: Runs the model on typical input, to set the scales of `fp8_static` and `nvfp4` inputs.
         batch_invariant: As for `fused_experts`, so for the routed experts alone. None leaves it as it is.
     """
+    with on_behalf_of("patch"):
+        if format is None and (group_size is not None or zero_points or calibrate is not None):
+            raise ValueError("group_size, zero_points and calibrate need a format")
+        restored = _restore(model, format, input_format)
     layers = list(layers_of("model", model))
     with on_behalf_of("patch"):
         if format is not None:
@@ -54,13 +59,22 @@ def patch(
             _quantize(model, layers, format, input_format or "plain", options, calibrate)
             _set_invariance(layers, batch_invariant)
             return len(layers)
-        if group_size is not None or zero_points or calibrate is not None:
-            raise ValueError("group_size, zero_points and calibrate need a format")
         changed = {layer.path for layer in layers if layer.switch} | _take_quantized(
             model, layers, input_format
         )
         _switch(layers)
-        return len(changed | _set_invariance(layers, batch_invariant))
+        return len(restored | changed | _set_invariance(layers, batch_invariant))
+
+
+def _restore(model: nn.Module, format: str | None, input_format: str | None) -> set[str]:
+    """Returns the paths of the layers that it changed."""
+    blocks = rearranged_blocks(model) if hasattr(model, "config") else []
+    for path in blocks:
+        if format is not None:
+            raise ValueError(f"model.{path}.experts: its weights are quantised already")
+        check_input_format("mxfp4", input_format or "plain")
+        restore_block(model, path)
+    return {f"model.{path}.experts" for path in blocks}
 
 
 def _set_invariance(layers: list[Layer], wanted: bool | None) -> set[str]:
@@ -91,7 +105,7 @@ def _quantize(
     options: dict[str, Any],
     calibrate: Callable[[], object] | None,
 ) -> None:
-    def rounded(layer: Layer, weights: tuple[Tensor, Tensor]) -> Any:
+    def rounded(layer: Layer, weights: tuple[Any, Tensor]) -> Any:
         layout = {"transposed": layer.transposed, "interleaved": is_interleaved(layer.experts)}
         return quantize(weights, format, **layout, **options)
 
@@ -104,7 +118,7 @@ def _quantize(
                 raise ValueError("its weights are quantised already")
             require_own_weights(layer.experts)
             # Tries the options, at no cost.
-            rounded(layer, _on_meta(*plain_weights(layer.experts)))
+            rounded(layer, _on_meta(plain_weights(layer.experts)))
 
     _switch(layers)
     inputs: dict[str, list[Any]] = {layer.path: [] for layer in layers}
@@ -122,8 +136,8 @@ def _quantize(
             forbid_saving(model)
 
 
-def _on_meta(first: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
-    return first.to("meta"), down.to("meta")
+def _on_meta(weights: Any) -> Any:
+    return tuple(map(_on_meta, weights)) if isinstance(weights, tuple) else weights.to("meta")
 
 
 def _take_quantized(model: nn.Module, layers: list[Layer], input_format: str | None) -> set[str]:

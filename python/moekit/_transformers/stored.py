@@ -41,14 +41,22 @@ def read_fp8_experts(module: Any) -> QuantizedExperts:
 
 
 def read_mxfp4_experts(module: Any) -> QuantizedExperts:
-    """gpt-oss's rows alternate between gate and up. Unlike its plain weights, these are not transposed."""
+    gate_up, down = (
+        (getattr(module, f"{name}_blocks").flatten(2), getattr(module, f"{name}_scales"))
+        for name in ("gate_up_proj", "down_proj")
+    )
+    return mxfp4_experts(gate_up, down)
 
-    def weight(name: str, rows: slice) -> QuantizedWeight:
-        blocks, scales = getattr(module, f"{name}_blocks"), getattr(module, f"{name}_scales")
-        return QuantizedWeight(blocks.flatten(2)[:, rows].contiguous(), scales[:, rows].contiguous(), "mxfp4")
 
-    halves = weight("gate_up_proj", slice(0, None, 2)), weight("gate_up_proj", slice(1, None, 2))
-    return QuantizedExperts(halves, weight("down_proj", slice(None)))
+def mxfp4_experts(gate_up: tuple[Tensor, Tensor], down: tuple[Tensor, Tensor]) -> QuantizedExperts:
+    """From gpt-oss's values and scales, whose rows alternate between gate and up, and are not transposed."""
+
+    def weight(stored: tuple[Tensor, Tensor], rows: slice) -> QuantizedWeight:
+        values, scales = (tensor[:, rows].contiguous() for tensor in stored)
+        return QuantizedWeight(values, scales, "mxfp4")
+
+    halves = weight(gate_up, slice(0, None, 2)), weight(gate_up, slice(1, None, 2))
+    return QuantizedExperts(halves, weight(down, slice(None)))
 
 
 def fp8_weight(values: Tensor, scales: Tensor, block: tuple[int, int] | None) -> QuantizedWeight:

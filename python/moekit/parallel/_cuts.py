@@ -2,15 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moekit import _core
-from moekit._moe import Experts
+from moekit._lora.factors import SLOTS
+from moekit._quantized_experts import QuantizedExperts
 from moekit._quantized_weight import QuantizedWeight
 from moekit._storage import Geometry
 from moekit.parallel._layout import Layout
+
+
+class Form(NamedTuple):
+    """How a module holds a layer's experts. The defaults are those of `MoE`."""
+
+    sizes: tuple[int, int, int, int]
+    """The experts, the rows of gate and up, hidden and inter."""
+    weights: tuple[str, ...] = ("w_gate_up", "w_down")
+    biases: tuple[str, ...] = ("b_gate_up", "b_down")
+    transposed: bool = False
+    interleaved: bool = False
+
+    def holds(self, name: str) -> bool:
+        """Whether a parameter is part of the experts. A norm after them, for instance, is not."""
+        return name in (*self.weights, *self.biases) or name.startswith(SLOTS)
 
 
 @dataclass(frozen=True)
@@ -48,20 +65,22 @@ class Cut:
         return part.split([len(run) for run in self.runs], self.dim) if self.runs else [part]
 
 
-def plain_cuts(whole: Experts, layout: Layout) -> dict[str, Cut]:
+def plain_cuts(whole: nn.Module, form: Form, layout: Layout) -> dict[str, Cut]:
     """For the parameters and the input transforms, by name."""
-    rows, columns = _gate_up_rows(whole, layout), (layout.inter,)
+    rows, columns = _gate_up_rows(form, layout), (layout.inter,)
+    if form.interleaved:
+        rows = (range(2 * layout.inter.start, 2 * layout.inter.stop),)
     along_inter = {
-        "w_gate_up": (1, rows),
-        "b_gate_up": (1, rows),
+        form.weights[0]: (2 if form.transposed else 1, rows),
+        form.biases[0]: (1, rows),
         "gate_up_lora.lora_b": (1, rows),
-        "w_down": (2, columns),
+        form.weights[1]: (1 if form.transposed else 2, columns),
         "down_lora.lora_a": (2, columns),
         "quantized.down_input.pre_scale": (1, columns),
     }
-    tensors: dict[str, Tensor] = dict(whole.named_parameters())
+    tensors: dict[str, Tensor] = {name: p for name, p in whole.named_parameters() if form.holds(name)}
     for name in ("gate_up_input", "down_input"):
-        if (transform := getattr(whole.quantized, name, None)) is not None:
+        if (transform := getattr(getattr(whole, "quantized", None), name, None)) is not None:
             tensors.update(transform.named_buffers(f"quantized.{name}", remove_duplicate=False))
     if layout.tp == 1:
         along_inter = {}
@@ -70,15 +89,15 @@ def plain_cuts(whole: Experts, layout: Layout) -> dict[str, Cut]:
     return {name: Cut(name, tuple(t.shape), *along_inter.get(name, (0, ()))) for name, t in tensors.items()}
 
 
-def quantized_cuts(whole: Experts, layout: Layout) -> dict[str, tuple[str, Geometry, dict[str, Cut]]]:
+def quantized_cuts(
+    whole: QuantizedExperts, form: Form, layout: Layout
+) -> dict[str, tuple[str, Geometry, dict[str, Cut]]]:
     """For each quantised matrix of the shard: the one that it comes from, its geometry, and its tensors."""
-    if whole.quantized is None:
-        return {}
-    rows = _gate_up_rows(whole, layout)
+    rows = _gate_up_rows(form, layout)
     parts: dict[str, tuple[str, int, range | None]]
     if layout.tp == 1:
         parts = {name: (name, 0, None) for name in ("gate", "up", "down")}
-    elif whole.quantized.gate is None and len(rows) == 2:
+    elif whole.gate is None and len(rows) == 2:
         # Each half may start at another place in its block of scales, so they become a pair.
         parts = {"gate": ("up", 1, rows[0]), "up": ("up", 1, rows[1]), "down": ("down", 2, layout.inter)}
     else:
@@ -86,12 +105,12 @@ def quantized_cuts(whole: Experts, layout: Layout) -> dict[str, tuple[str, Geome
     return {
         name: (source, *_cut_matrix(weight, f"quantized.{source}.", dim, run))
         for name, (source, dim, run) in parts.items()
-        if (weight := getattr(whole.quantized, source)) is not None
+        if (weight := getattr(whole, source)) is not None
     }
 
 
-def _gate_up_rows(whole: Experts, layout: Layout) -> tuple[range, ...]:
-    _, rows, _, inter = whole.sizes
+def _gate_up_rows(form: Form, layout: Layout) -> tuple[range, ...]:
+    _, rows, _, inter = form.sizes
     return tuple(range(half + layout.inter.start, half + layout.inter.stop) for half in range(0, rows, inter))
 
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from moekit._storage import on_behalf_of
 from moekit.parallel._cuts import Cut
+from moekit.parallel._dispatch import dispatch_of
 from moekit.parallel._layout import Layout
-from moekit.parallel._parallel_experts import ParallelExperts
 from moekit.parallel._ranks import Ranks
 
 # Small gradients share a collective, whose cost would otherwise be all latency.
@@ -72,15 +72,17 @@ def gather_parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _sharded_parameters(model: nn.Module) -> tuple[Ranks, dict[Tensor, _Part]]:
-    shards = [module for module in model.modules() if isinstance(module, ParallelExperts)]
+    shards = {module: dispatch for module in model.modules() if (dispatch := dispatch_of(module))}
     if not shards:
         raise ValueError(f"this {type(model).__name__} has no sharded experts")
-    if any(shard.ranks.group is not shards[0].ranks.group for shard in shards):
+    ranks, *others = (dispatch.ranks for dispatch in shards.values())
+    if any(other.group is not ranks.group for other in others):
         raise ValueError("the blocks are sharded over different groups; pass those of one group at a time")
-    return shards[0].ranks, {
-        parameter: _Part(shard.cuts[name], shard.layout)
-        for shard in shards
-        for name, parameter in shard.named_parameters()
+    return ranks, {
+        parameter: _Part(dispatch.part.cuts[name], dispatch.part.layout)
+        for module, dispatch in shards.items()
+        for name, parameter in module.named_parameters()
+        if name in dispatch.part.cuts
     }
 
 
