@@ -125,9 +125,10 @@ std::vector<std::string> warnings_for(const Run& before, const Run& after, const
                       {"launch", "routing", "hot", "zipf", "trace", "trace_layer", "busiest_shard", "seed",
                        "time_ms", "batch_invariant", "transport", "link_gb_per_s", "link_latency_us"},
                       warnings);
-  warn_of_differences("training settings", before.method, after.method,
-                      {"devices", "local_batch", "attention", "checkpointing", "fp32_loss", "optimizer"},
-                      warnings);
+  warn_of_differences(
+      "training settings", before.method, after.method,
+      {"devices", "parallelism", "local_batch", "attention", "checkpointing", "fp32_loss", "optimizer"},
+      warnings);
   if (before.has_estimates())
     warnings.emplace_back("both runs hold estimates, in which only a shard's time was measured");
   if (!before.complete) warnings.emplace_back("the old run was cut short");
