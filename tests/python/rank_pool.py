@@ -14,7 +14,7 @@ import torch.distributed as dist
 PATIENCE = timedelta(minutes=5)
 
 # CPU ranks are forked from one process that has imported these. Optimisers and checkpoints import the last.
-multiprocessing.set_forkserver_preload(["moekit.parallel", "pytest", "torch._dynamo"])
+multiprocessing.set_forkserver_preload(["moekit.train_bench._commands", "peft", "pytest", "torch._dynamo"])
 
 
 class RankPool:

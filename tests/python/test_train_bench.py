@@ -9,7 +9,7 @@ import torch
 
 import moekit
 from flops_support import path_of
-from moekit.train_bench import _data, _job, _recipe, _shipped, _text_config
+from moekit.train_bench import _data, _distribute, _job, _recipe, _shipped, _text_config
 from run_support import moekit as run_program
 from train_bench_support import RECIPES, recipe_with, results, row_of
 
@@ -61,6 +61,7 @@ def test_the_balanced_router_deals_slots_out_in_turn():
     recipe = _recipe.read_recipe(_shipped.find_recipe("glm-4.7-flash"))
     config = _text_config.read_text_config(path_of("glm-4.7-flash"), None, 6, tiny=True)
     model = _job.prepare(recipe, config, torch.device("cpu"), "eager", None).model
+    _distribute._materialize(model, 0, torch.device("cpu"), None)
     calls = []
     for experts in model.experts().values():
         experts.register_forward_pre_hook(lambda _module, arguments: calls.append(arguments))
@@ -70,17 +71,25 @@ def test_the_balanced_router_deals_slots_out_in_turn():
     assert weights.unique().tolist() == [0.25]
 
 
+@pytest.mark.parametrize("experts", ["moekit", "eager"])
+def test_adapters_have_the_recipes_type(experts):
+    recipe = _recipe.read_recipe(_shipped.find_recipe("minimax-m2.5-lora"))
+    config = _text_config.read_text_config(_shipped.find_config(recipe, None), None, None, tiny=True)
+    model = _job.prepare(recipe, config, torch.device("cpu"), experts, None).model
+    assert {tensor.dtype for tensor in model.parameters() if tensor.requires_grad} == {torch.bfloat16}
+
+
 def test_two_processes_train_as_one(tmp_path, capsys):
     # A high rate, so that a wrong gradient shows in the next loss.
     recipe = recipe_with(tmp_path, "glm-4.7-flash", "optimizer: {lr: 1e-1, eps: 1e-1}")
     options = [recipe, *EXACT, "--packed", "--router", "real", "--global-batch", "8"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    command = [*launcher, *rendezvous, "-m", "moekit.train_bench", *options, "--json", "-"]
+    command = [*launcher, *rendezvous, "-m", "moekit.train_bench", *options, "--ep", "2", "--json", "-"]
     process = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert process.returncode == 0, process.stderr
     two, one = json.loads(process.stdout), row_of(capsys, *options)
-    assert two["method"]["devices"] == 2
+    assert (two["method"]["devices"], two["method"]["parallelism"]) == (2, "FSDP2 2, EP 2")
     row = two["results"][0]
     assert row["losses"] == pytest.approx(one["losses"], rel=1e-5)
     assert row["tflops"] == pytest.approx(one["flops"] / row["step_seconds"] / 2e12)

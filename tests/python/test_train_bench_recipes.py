@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 import moekit
 from flops_support import CONFIGS, path_of
 from moekit.train_bench._cli import main
-from moekit.train_bench._layout import lay_out
+from moekit.train_bench._layout import lay_out, lay_out_run
 from moekit.train_bench._recipe import read_recipe
 from moekit.train_bench._shipped import find_config
 from moekit.train_bench._text_config import read_text_config
@@ -117,6 +118,9 @@ def test_bad_recipes_are_refused(tmp_path, capsys, more, replacing, message):
         ("glm-5 --experts 257", "at most the model's 256"),
         ("glm-5 --tiny --global-batch 3", "must divide global_batch_size, 3"),
         ("glm-5 --tiny --json /", "cannot write the results"),
+        ("glm-5 --tiny --ep 2", "ep_size, 2, must divide the 1 GPUs"),
+        ("glm-5 --tiny --ep 2 --experts-implementation eager", "needs moekit's experts, and not eager"),
+        ("glm-5 --tiny --pp 2", "2, must divide the 1 GPUs"),
         ("glm-5 --dry-run --gpus 6", "4, must divide the 6 GPUs"),
         (
             "glm-5 --dry-run --ep 48",
@@ -128,6 +132,17 @@ def test_bad_recipes_are_refused(tmp_path, capsys, more, replacing, message):
 )
 def test_bad_options_are_refused(capsys, arguments, message):
     assert message in refusal(capsys, *arguments.split())
+
+
+def test_a_run_refuses_stages_and_sizes_that_only_a_plan_can_have():
+    recipe = read_recipe(FOLDER / "glm-5.yaml")
+    config = read_text_config(find_config(recipe, None), None, None, tiny=False)
+    with pytest.raises(ValueError, match="planned by --dry-run, but not run"):
+        lay_out_run(recipe, replace(recipe.cluster, tp=2), config, "moekit")
+    start = lay_out_run(recipe, recipe.cluster, config, "moekit").stages[1].start
+    config.layers[start] = tuple(block for block in config.layers[start] if block != "indexer")
+    with pytest.raises(ValueError, match=f"no stage can start at layer {start}"):
+        lay_out_run(recipe, recipe.cluster, config, "moekit")
 
 
 def test_a_router_that_cannot_be_balanced_is_refused(capsys):

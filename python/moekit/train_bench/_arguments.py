@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from moekit.train_bench._fields import MAX_INTEGER
+from moekit.train_bench._layout import Layout, lay_out_run
 from moekit.train_bench._recipe import DTYPES, Cluster, Recipe
+from moekit.train_bench._text_config import TextConfig
 
 PROGRAM = "python -m moekit.train_bench"
 _OVERRIDES = ("global_batch", "local_batch", "seq_len", "steps", "warmup_steps", "peak_tflops", "dtype")
+_NO_SIZES: dict[str, Any] = {"tp": 1, "cp": 1, "pp": 1, "ep": 1}
 _TINY = {"global_batch": 4, "local_batch": 2, "seq_len": 32, "steps": 3, "warmup_steps": 1}
 
 
@@ -45,14 +48,16 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--packed", action=switch, help="fill each row with documents of random lengths")
     add("--checkpointing", action=switch, help="recompute each layer in the backward pass")
 
-    add = parser.add_argument_group("planning").add_argument
+    add = parser.add_argument_group("parallelism").add_argument
+    add("--pp", type=count, metavar="N", help="pipeline ranks, in place of the recipe's")
+    add("--ep", type=count, metavar="N", help="ranks that share out the experts, in place of the recipe's")
+    add("--strategy", choices=["fsdp2", "ddp"], help="whether data-parallel ranks shard or copy the weights")
     add("--dry-run", action="store_true", help="check the parallel sizes, and print the stages and memory")
-    for name in ("--gpus", "--pp", "--ep"):
-        add(name, type=count, metavar="N", help="for --dry-run, in place of the recipe's")
+    add("--gpus", type=count, metavar="N", help="for --dry-run, in place of the recipe's")
 
     options = parser.parse_args(arguments)
-    if not options.dry_run and (options.gpus or options.pp or options.ep):
-        parser.error("--gpus, --pp and --ep need --dry-run: a run is data-parallel over torchrun's processes")
+    if options.gpus and not options.dry_run:
+        parser.error("--gpus needs --dry-run: a run takes torchrun's processes")
     return options
 
 
@@ -80,7 +85,39 @@ def planned_cluster(recipe: Recipe, options: argparse.Namespace) -> Cluster:
     """A model that is cut down is meant for one GPU."""
     cluster = recipe.cluster
     if options.layers or options.experts or options.tiny:
-        cluster = replace(cluster, gpus=1, tp=1, cp=1, pp=1, ep=1)
+        cluster = replace(cluster, gpus=1, **_NO_SIZES)
+    return _as_given(cluster, options)
+
+
+def run_layout(
+    recipe: Recipe, config: TextConfig, options: argparse.Namespace, processes: int
+) -> tuple[Layout, str]:
+    """The recipe's sizes if they suit the processes. Otherwise only those of the options, and the reason."""
+    cluster = replace(recipe.cluster, gpus=processes, sharded=recipe.cluster.sharded and processes > 1)
+    try:
+        return lay_out_run(recipe, _as_given(cluster, options), config, options.experts_implementation), ""
+    except ValueError as error:
+        reason = str(error)
+    cluster = _as_given(replace(cluster, **_NO_SIZES), options)
+    return lay_out_run(recipe, cluster, config, options.experts_implementation), reason
+
+
+def unused_keys(recipe: Recipe, run: Cluster) -> list[str]:
+    """Those of the recipe's cluster that a run does not follow."""
+
+    def is_followed(key: str) -> bool:
+        name = key.removeprefix("distributed.")
+        if name.startswith("pipeline."):
+            return run.pp > 1
+        field = "sharded" if name == "strategy" else name.removesuffix("_size")
+        return hasattr(run, field) and getattr(run, field) == getattr(recipe.cluster, field)
+
+    return [key for key in recipe.cluster_keys if not is_followed(key)]
+
+
+def _as_given(cluster: Cluster, options: argparse.Namespace) -> Cluster:
+    if options.strategy:
+        cluster = replace(cluster, sharded=options.strategy == "fsdp2")
     return replace(
         cluster, **{name: size for name in ("gpus", "pp", "ep") if (size := getattr(options, name))}
     )

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moekit._atomic_file import replace_file
-from moekit.train_bench._arguments import override, parse
-from moekit.train_bench._ranks import own_rank
+from moekit.train_bench._arguments import override, parse, planned_cluster, run_layout, unused_keys
+from moekit.train_bench._layout import lay_out
+from moekit.train_bench._ranks import own_rank, world_size
 from moekit.train_bench._recipe import read_recipe
 from moekit.train_bench._shipped import find_config, find_recipe, recipe_names
 from moekit.train_bench._text_config import read_text_config
@@ -42,22 +43,24 @@ def _run(options: argparse.Namespace) -> int:
     config = read_text_config(config_path, options.layers, options.experts, options.tiny)
     if reports and options.json not in (None, "-"):
         _require_writable(Path(options.json), [recipe.path, config_path, config_path / "config.json"])
-    unused = () if options.dry_run else recipe.cluster_keys
-    for label, keys in (
-        ("Ignored keys", recipe.ignored_keys),
-        ("Ignored, as a run is data-parallel", unused),
-    ):
-        if keys:
-            say(
-                textwrap.fill(
-                    f"{label}: {', '.join(keys)}", 110, subsequent_indent="  ", break_long_words=False
-                )
-            )
+    if options.dry_run:
+        layout, reason, unused = lay_out(recipe, planned_cluster(recipe, options), config), "", []
+    else:
+        layout, reason = run_layout(recipe, config, options, world_size())
+        unused = unused_keys(recipe, layout.cluster)
+    notes = {
+        "Ignored keys": ", ".join(recipe.ignored_keys),
+        "The recipe's parallel sizes do not apply": reason if layout.cluster.gpus > 1 else "",
+        "Ignored in this run": ", ".join(unused),
+    }
+    for label, note in notes.items():
+        if note:
+            say(textwrap.fill(f"{label}: {note}", 110, subsequent_indent="  ", break_long_words=False))
 
     # transformers takes seconds to import, which bad input need not wait for.
     from moekit.train_bench._commands import benchmark, dry_run
 
-    found = (dry_run if options.dry_run else benchmark)(recipe, config, options, say)
+    found = (dry_run if options.dry_run else benchmark)(recipe, config, layout, options, say)
     text = json.dumps(found | {"ignored_keys": [*recipe.ignored_keys, *unused]}, indent=2) + "\n"
     if reports and options.json == "-":
         print(text, end="")

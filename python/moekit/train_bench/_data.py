@@ -29,10 +29,8 @@ class MockData:
         """Of all the documents of a step."""
         return [length for row in range(self._recipe.global_batch) for length in self._documents(step, row)]
 
-    def batch(self, step: int, index: int, device: torch.device) -> Batch:
-        """The step's local batch of that index."""
-        size, seq_len = self._recipe.local_batch, self._recipe.seq_len
-        rows = range(index * size, (index + 1) * size)
+    def batch(self, step: int, rows: range, device: torch.device) -> Batch:
+        seq_len = self._recipe.seq_len
         ids = torch.stack([self._tokens(step, row) for row in rows]).to(device, non_blocking=True)
         if not self._recipe.packed:
             return Batch(ids, None)

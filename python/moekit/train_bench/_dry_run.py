@@ -16,8 +16,7 @@ _MEMORY = ("weights", "gradients", "optimizer", "gathered", "activations", "tota
 
 def plan(recipe: Recipe, config: TextConfig, layout: Layout, model: LanguageModel) -> dict[str, Any]:
     cluster = layout.cluster
-    rows = cluster.microbatch if cluster.pp > 1 else recipe.local_batch
-    ids = [1, rows * recipe.seq_len // cluster.cp] if recipe.packed else [rows, recipe.seq_len // cluster.cp]
+    ids = layout.ids_shape(recipe)
     hidden, logits = [*ids, model.lm_head.in_features], [*ids, model.lm_head.out_features]
     last = len(layout.stages) - 1
     stages = [

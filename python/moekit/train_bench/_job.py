@@ -16,6 +16,7 @@ from moekit.train_bench._text_config import TextConfig
 class Job:
     recipe: Recipe
     config: TextConfig
+    # On the meta device, until `distribute` gives this rank its part.
     model: LanguageModel
     experts_implementation: str
     # The arguments of `moekit.flops` that describe the adapters.
@@ -56,6 +57,6 @@ def prepare(
         balance_routers(model, config.experts)
     adapters = {}
     if recipe.lora is not None:
-        with device:
+        with torch.device("meta"):
             adapters = add_adapters(model, config, recipe.lora, experts_implementation == "moekit")
     return Job(recipe, config, model, experts_implementation, adapters)

@@ -19,6 +19,30 @@ class Layout:
     # The layers of each stage. Stage i is on pipeline rank i mod pp.
     stages: list[range]
 
+    @property
+    def is_replicated(self) -> bool:
+        """Each process holds the whole model."""
+        return not self.cluster.sharded and self.cluster.pp == self.cluster.ep == 1
+
+    @property
+    def description(self) -> str:
+        cluster = self.cluster
+        parts = [f"{'FSDP2' if cluster.sharded else 'DDP'} {self.dp}"] + [f"EP {cluster.ep}"] * (
+            cluster.ep > 1
+        )
+        if cluster.pp > 1:
+            details = f"{cluster.schedule}, {len(self.stages)} stages, microbatches of {cluster.microbatch}"
+            parts.append(f"PP {cluster.pp} ({details})")
+        return ", ".join(parts)
+
+    def rows_at_once(self, recipe: Recipe) -> int:
+        return self.cluster.microbatch if self.cluster.pp > 1 else recipe.local_batch
+
+    def ids_shape(self, recipe: Recipe) -> list[int]:
+        """Of one forward pass."""
+        rows, tokens = self.rows_at_once(recipe), recipe.seq_len // self.cluster.cp
+        return [1, rows * tokens] if recipe.packed else [rows, tokens]
+
 
 def lay_out(recipe: Recipe, cluster: Cluster, config: TextConfig) -> Layout:
     """Raises ValueError, with every rule that the sizes break."""
@@ -47,6 +71,23 @@ def lay_out(recipe: Recipe, cluster: Cluster, config: TextConfig) -> Layout:
         raise ValueError("; ".join(broken))
     stages = _split(len(config.layers), _count_stages(cluster, len(config.layers)))
     return Layout(cluster, dp, recipe.global_batch // (local * dp), stages)
+
+
+def lay_out_run(recipe: Recipe, cluster: Cluster, config: TextConfig, experts_implementation: str) -> Layout:
+    """As `lay_out`, with the rules that only a real run has."""
+    if cluster.tp > 1 or cluster.cp > 1:
+        raise ValueError("tp_size and cp_size are planned by --dry-run, but not run")
+    if cluster.ep > 1 and experts_implementation != "moekit":
+        raise ValueError(f"ep_size, {cluster.ep}, needs moekit's experts, and not {experts_implementation}")
+    if cluster.pp > 1 and config.fields.get("tie_word_embeddings"):
+        raise ValueError("a pipeline cannot tie the head to the embedding")
+    layout = lay_out(recipe, cluster, config)
+    for stage in layout.stages[1:]:
+        if "sparse_mla" in (first := config.layers[stage.start]) and "indexer" not in first:
+            raise ValueError(
+                f"no stage can start at layer {stage.start}, which uses an earlier layer's indexer"
+            )
+    return layout
 
 
 def _count_stages(cluster: Cluster, layers: int) -> int:

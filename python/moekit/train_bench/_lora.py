@@ -4,7 +4,6 @@ import warnings
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
 from torch import nn
 
 import moekit
@@ -36,9 +35,12 @@ def add_adapters(model: LanguageModel, config: TextConfig, lora: Lora, on_moekit
     by_peft = {} if on_moekit else experts
     if linear or by_peft:
         _add_with_peft(model, lora, linear, by_peft, expert_rank)
+        # On the meta device, PEFT leaves them in fp32.
+        for name, module in model.named_modules():
+            if name.endswith(("lora_A", "lora_B")):
+                module.to(model.lm_head.weight.dtype)
     if on_moekit and experts:
         moekit.add_lora(model.model, expert_rank, lora.alpha, freeze=False)
-    _restart_adapters(model)
     added = sum(tensor.numel() for tensor in model.parameters() if tensor.requires_grad)
     if added != expected or 0 < len(experts) < len(all_experts):
         raise NotImplementedError(
@@ -47,15 +49,6 @@ def add_adapters(model: LanguageModel, config: TextConfig, lora: Lora, on_moekit
             "'peft.exclude_modules' must treat modules of one name alike"
         )
     return described
-
-
-def _restart_adapters(model: nn.Module) -> None:
-    """Both libraries draw A alike, but in another order. This way their runs have the same losses."""
-    for name, tensor in model.named_parameters():
-        if "lora_a" in name.lower() and not tensor.is_meta:
-            bound = tensor.shape[-1] ** -0.5
-            generator = torch.Generator(tensor.device).manual_seed(tensor.numel())
-            nn.init.uniform_(tensor, -bound, bound, generator)
 
 
 def _is_chosen(name: str, lora: Lora) -> bool:

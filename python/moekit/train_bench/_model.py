@@ -1,4 +1,4 @@
-"""Builds the text model with transformers, with random weights."""
+"""Builds the text model with transformers, on the meta device."""
 
 import copy
 from importlib import import_module
@@ -28,19 +28,30 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.model = decoder
         self.fp32_loss = fp32_loss
+        # A pipeline's other stages have no head.
+        self.is_last = True
         table = decoder.get_input_embeddings().weight
         self.lm_head = nn.Linear(table.shape[1], table.shape[0], bias=False, dtype=table.dtype)
-        nn.init.normal_(self.lm_head.weight, std=0.02)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """The sum of the tokens' losses."""
+    def forward(self, batch: Batch, hidden: Tensor | None = None) -> Tensor:
+        """The sum of the tokens' losses, as `[1]`. Between a pipeline's stages, `hidden` goes in and out."""
         inputs: dict[str, Any] = {"input_ids": batch.ids, "labels": batch.ids, "use_cache": False}
         if batch.row is not None:
             inputs = batch.row.inputs_for(self.model, batch.ids)
         labels = nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=-100)
-        logits = self.lm_head(self.model(**inputs).last_hidden_state).flatten(0, 1)
+        if hidden is not None:
+            inputs |= {"input_ids": None, "inputs_embeds": hidden}
+        states: Tensor = self.model(**inputs).last_hidden_state
+        if not self.is_last:
+            # The next stage sends a gradient even if this one is frozen.
+            return states.contiguous().requires_grad_()
+        logits = self.lm_head(states).flatten(0, 1)
         logits = logits.float() if self.fp32_loss else logits
-        return nn.functional.cross_entropy(logits, labels.flatten(), reduction="none").float().sum()
+        return (
+            nn.functional.cross_entropy(logits, labels.flatten(), reduction="none")
+            .float()
+            .sum(0, keepdim=True)
+        )
 
     def experts(self) -> dict[str, Any]:
         """The modules that hold stacked experts."""
@@ -50,11 +61,11 @@ class LanguageModel(nn.Module):
 def build_model(
     recipe: Recipe, config: TextConfig, device: torch.device, attention: str | None = None
 ) -> LanguageModel:
+    """`device` is where it will run."""
     settings = _transformers_config(config)
     decoder_class = _decoder_class(settings)
     attention = attention or default_attention(decoder_class, config, recipe.packed, device)
-    torch.manual_seed(recipe.seed)
-    with device:
+    with torch.device("meta"):
         decoder = decoder_class._from_config(
             settings, dtype=TORCH_DTYPES[recipe.dtype], attn_implementation=attention
         )

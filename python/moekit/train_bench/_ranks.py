@@ -1,37 +1,27 @@
-"""The processes of a run, and how they share a step. Each holds the whole model."""
+"""The processes of a run."""
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 
 @dataclass(frozen=True)
 class Ranks:
-    rank: int
     size: int
     device: torch.device
 
-    def distribute(self, model: nn.Module) -> nn.Module:
-        """Its gradients are then summed over the ranks, in fp32."""
-        if self.size == 1:
-            return model
-        shared = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        shared.register_comm_hook(None, _sum_in_fp32)
-        return shared
-
-    def accumulating(self, model: nn.Module, is_last: bool) -> AbstractContextManager[Any]:
-        """Only a step's last backward pass exchanges gradients."""
-        if isinstance(model, DistributedDataParallel) and not is_last:
-            return model.no_sync()
-        return nullcontext()
+    def first(self, text: str | None) -> str | None:
+        """That of the first rank which has one."""
+        texts = [text] * self.size
+        if self.size > 1:
+            dist.all_gather_object(texts, text)
+        return next(filter(None, texts), None)
 
     def total(self, value: float) -> float:
         return self._reduce(value, dist.ReduceOp.SUM)
@@ -48,12 +38,16 @@ class Ranks:
 
 
 def own_rank() -> int:
-    return int(os.environ.get("RANK", 0))
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 @contextmanager
-def join(device_type: str | None, timeout_minutes: int) -> Iterator[Ranks]:
-    """Joins the processes that torchrun started, if it did."""
+def join(device_type: str | None, timeout_minutes: int, needs_group: bool) -> Iterator[Ranks]:
+    """Joins the processes that torchrun started, if it did, and this one has not joined them yet."""
     device = torch.device(device_type or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
         index = int(os.environ.get("LOCAL_RANK", 0))
@@ -61,23 +55,16 @@ def join(device_type: str | None, timeout_minutes: int) -> Iterator[Ranks]:
             raise ValueError(f"this process needs GPU {index}, and PyTorch sees {torch.cuda.device_count()}")
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1:
-        yield Ranks(0, 1, device)
+    ranks = Ranks(world_size(), device)
+    if dist.is_initialized() or not needs_group:
+        yield ranks
         return
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=timeout_minutes)
-    )
+    alone: dict[str, Any] = {}
+    if ranks.size == 1:
+        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes), **alone)
     try:
-        yield Ranks(dist.get_rank(), size, device)
+        yield ranks
     finally:
         dist.destroy_process_group()
-
-
-def _sum_in_fp32(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
-    gradients = bucket.buffer()
-    work: Any = dist.all_reduce(gradients.float(), async_op=True)
-    summed: torch.futures.Future[Tensor] = work.get_future().then(
-        lambda done: gradients.copy_(done.value()[0])
-    )
-    return summed

@@ -11,13 +11,16 @@ import transformers
 
 import moekit
 from moekit.train_bench._job import Job
+from moekit.train_bench._layout import Layout
 from moekit.train_bench._ranks import Ranks
 from moekit.train_bench._steps import Step, memory_bytes
 
 FORMAT_VERSION = 1
 
 
-def results_of(job: Job, ranks: Ranks, steps: list[Step], peak_memory_bytes: int) -> dict[str, Any]:
+def results_of(
+    job: Job, layout: Layout, ranks: Ranks, steps: list[Step], peak_memory_bytes: int
+) -> dict[str, Any]:
     recipe, config, counts = job.recipe, job.config, job.count()
     router = "balanced" if recipe.balanced_router else "real"
     return {
@@ -39,6 +42,7 @@ def results_of(job: Job, ranks: Ranks, steps: list[Step], peak_memory_bytes: int
         },
         "method": {
             "devices": ranks.size,
+            "parallelism": None if layout.is_replicated else layout.description,
             "local_batch": recipe.local_batch,
             "routing": router,
             "attention": job.attention,
@@ -71,7 +75,7 @@ def _row(job: Job, ranks: Ranks, steps: list[Step]) -> dict[str, Any]:
         "tactic": "training step",
         "status": "ok",
         "reason": None,
-        "kernel": f"moekit {moekit.last_kernel()}" if kernel == "moekit" else kernel,
+        "kernel": f"moekit {ranks.first(moekit.last_kernel())}" if kernel == "moekit" else kernel,
         "format": recipe.dtype,
         "losses": [step.loss if math.isfinite(step.loss) else None for step in steps],
     }

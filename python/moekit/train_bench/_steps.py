@@ -3,15 +3,23 @@
 import os
 import resource
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from moekit.train_bench._data import MockData
+from moekit.train_bench._data import Batch, MockData
+from moekit.train_bench._distribute import Share, distribute
+from moekit.train_bench._job import Job
+from moekit.train_bench._layout import Layout
+from moekit.train_bench._pipeline import Pipeline
 from moekit.train_bench._ranks import Ranks
-from moekit.train_bench._recipe import Recipe
+from moekit.train_bench._recipe import Optimizer
 
 
 class Step(NamedTuple):
@@ -21,39 +29,67 @@ class Step(NamedTuple):
     lengths: list[int]
 
 
-def train(model: nn.Module, recipe: Recipe, data: MockData, ranks: Ranks) -> Iterator[Step]:
+def train(job: Job, layout: Layout, ranks: Ranks) -> Iterator[Step]:
     """A step is the forward and backward passes of a global batch, and the optimizer's update."""
-    settings = recipe.optimizer
-    optimizer = getattr(torch.optim, settings.name)(
-        [tensor for tensor in model.parameters() if tensor.requires_grad],
+    recipe, device = job.recipe, ranks.device
+    data = MockData(recipe, job.config.fields["vocab_size"])
+    share = distribute(job.model, layout, recipe.seed, device)
+    optimizer = _optimizer(share, recipe.optimizer)
+    if layout.cluster.pp > 1:
+        passes = Pipeline(share, layout, recipe, job.model.lm_head.in_features, device).run
+    else:
+        passes = partial(_accumulate, share.stages[0])
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    size = layout.rows_at_once(recipe)
+    own_rows = [
+        range(first, first + size)
+        for local in range(share.dp_rank, recipe.global_batch // recipe.local_batch, layout.dp)
+        for first in range(local * recipe.local_batch, (local + 1) * recipe.local_batch, size)
+    ]
+    for step in range(recipe.steps):
+        lengths = data.lengths(step)
+        # A document's last token predicts nothing.
+        predicted = sum(lengths) - len(lengths)
+        batches = [data.batch(step, rows, device) for rows in own_rows]
+        # This waits for the device, and for the other ranks.
+        ranks.total(torch.zeros((), device=device).item())
+        start = time.perf_counter()
+        loss = passes(batches, predicted)
+        optimizer.step()
+        optimizer.zero_grad()
+        own_loss = loss.item()
+        yield Step(ranks.largest(time.perf_counter() - start), ranks.total(own_loss), lengths)
+
+
+def _accumulate(model: Any, batches: list[Batch], predicted: int) -> Tensor:
+    """Both passes of a step's local batches. Returns this rank's term of the loss."""
+    parts = []
+    for batch in batches:
+        # DDP exchanges gradients in the last pass alone. FSDP2 does in each, so as to keep only its shard.
+        waits = isinstance(model, DistributedDataParallel) and batch is not batches[-1]
+        with model.no_sync() if waits else nullcontext():
+            part = model(batch) / predicted
+            part.backward()
+        parts.append(part.detach())
+    return torch.cat(parts).sum()
+
+
+def _optimizer(share: Share, settings: Optimizer) -> torch.optim.Optimizer:
+    # One fused update takes the tensors of one mesh. With adapters, a rank may have none at all.
+    by_mesh: dict[object, list[Tensor]] = defaultdict(list, {None: []})
+    for tensor in nn.ModuleList(share.stages.values()).parameters():
+        if tensor.requires_grad:
+            by_mesh[getattr(tensor, "device_mesh", None)].append(tensor)
+    optimizer: torch.optim.Optimizer = getattr(torch.optim, settings.name)(
+        [{"params": tensors} for tensors in by_mesh.values()],
         lr=settings.lr,
         betas=settings.betas,
         eps=settings.eps,
         weight_decay=settings.weight_decay,
         fused=True,
     )
-    model = ranks.distribute(model)
-    if ranks.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(ranks.device)
-    own_batches = range(ranks.rank, recipe.global_batch // recipe.local_batch, ranks.size)
-    for step in range(recipe.steps):
-        lengths = data.lengths(step)
-        # A document's last token predicts nothing.
-        predicted = sum(lengths) - len(lengths)
-        batches = [data.batch(step, index, ranks.device) for index in own_batches]
-        loss = torch.zeros((), device=ranks.device)
-        # This waits for the device, and for the other ranks.
-        ranks.total(loss.item())
-        start = time.perf_counter()
-        for batch in batches:
-            with ranks.accumulating(model, is_last=batch is batches[-1]):
-                part = model(batch) / predicted
-                part.backward()
-            loss += part.detach()
-        optimizer.step()
-        optimizer.zero_grad()
-        own_loss = loss.item()
-        yield Step(ranks.largest(time.perf_counter() - start), ranks.total(own_loss), lengths)
+    return optimizer
 
 
 def memory_bytes(device: torch.device) -> int:
