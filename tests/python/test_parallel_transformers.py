@@ -175,6 +175,8 @@ def refuse(rank, folder):
         parallel.shard(model, AllToAll())
     with pytest.raises(NotImplementedError, match="does not stack its experts"):
         parallel.shard(tiny_architectures("dbrx")[0][0], AllToAll())
+    with pytest.raises(NotImplementedError, match="load it whole, and call shard"):
+        parallel.from_pretrained(AUTO, folder / "jetmoe", AllToAll())
     with pytest.raises(ValueError, match="disagree on tp"):
         parallel.from_pretrained(AUTO, folder, AllToAll(), tp=1 + rank % 2)
     with pytest.raises(ValueError, match=r"has no model\.layers\.1\.mlp\.experts\.down_proj"):
@@ -197,6 +199,7 @@ def test_what_cannot_work_is_refused(four, tmp_path):
     tensors = load_file(path := tmp_path / "model.safetensors")
     kept = {name: t.clone() for name, t in tensors.items() if name != "model.layers.1.mlp.experts.down_proj"}
     save_file(kept, path, metadata={"format": "pt"})
+    tiny_architectures("jetmoe")[0][0].save_pretrained(tmp_path / "jetmoe")
     four.run(refuse, tmp_path)
 
 

@@ -3,10 +3,13 @@
 import contextlib
 import io
 import json
+from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from flops_support import path_of
 from moekit.train_bench import _steps
@@ -82,28 +85,62 @@ def four():
 
 
 def run(_rank, arguments):
-    """The exit code, what was printed and the JSON, and the bytes of weights that this rank held."""
-    held = []
-    optimizer = _steps._optimizer
+    """The JSON and what was printed; and this rank's bytes of weights, and its squares of each gradient."""
+    held, squares = [], {}
+    make_optimizer = _steps._optimizer
 
-    def weigh(share, settings):
-        tensors = [tensor for stage in share.stages.values() for tensor in stage.parameters()]
-        held.extend(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in tensors)
-        return optimizer(share, settings)
+    def watched(share, settings):
+        tensors = {name: t for stage in share.stages.values() for name, t in stage.named_parameters()}
+        held.extend(own_part(tensor).nbytes for tensor in tensors.values())
+
+        def measure(*_):
+            for name, tensor in tensors.items():
+                if tensor.grad is not None:
+                    square = own_part(tensor.grad).double().square().sum().item()
+                    squares[name.removeprefix("module.")] = square / copies_of(name, tensor)
+
+        optimizer = make_optimizer(share, settings)
+        optimizer.register_step_pre_hook(measure)
+        return optimizer
 
     with (
         contextlib.redirect_stdout(io.StringIO()) as found,
         contextlib.redirect_stderr(io.StringIO()) as printed,
-        mock.patch.object(_steps, "_optimizer", weigh),
+        mock.patch.object(_steps, "_optimizer", watched),
     ):
-        code = main([*map(str, arguments), "--json", "-"])
-    return code, printed.getvalue(), json.loads(found.getvalue() or "{}"), sum(held)
+        assert main([*map(str, arguments), "--json", "-"]) == 0, printed.getvalue()
+    return json.loads(found.getvalue() or "{}") | {
+        "printed": printed.getvalue(),
+        "held": sum(held),
+        "squares": squares,
+    }
+
+
+def own_part(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def copies_of(name, tensor):
+    if isinstance(tensor, DTensor):
+        return tensor.device_mesh.size(0) if tensor.placements[0].is_replicate() else 1
+    return dist.get_world_size() if name.startswith("module.") else 1
 
 
 def found_by(pool, *arguments):
     answers = pool.run(run, arguments)
-    assert [code for code, *_ in answers] == [0] * pool.size, answers[0][1]
-    return answers[0][2] | {"printed": answers[0][1], "held": [held for *_, held in answers]}
+    squares = Counter()
+    for answer in answers:
+        squares.update(answer["squares"])
+    return answers[0] | {"held": sum(answer["held"] for answer in answers), "squares": dict(squares)}
+
+
+def assert_trains_as_one(found, options, limit=1e-6):
+    """The loss hardly shows the gradients of tiny experts, so those of the last step are compared too."""
+    one = run(0, options)
+    row, expected = found["results"][0], one["results"][0]
+    assert row["losses"] == pytest.approx(expected["losses"], rel=limit)
+    assert found["squares"] == pytest.approx(one["squares"], rel=100 * limit, abs=1e-20)
+    assert (row["kernel"], row["flops"]) == (expected["kernel"], expected["flops"])
 
 
 def sensitive_recipe(folder, name, replacing=("", "")):
@@ -114,21 +151,20 @@ def sensitive_recipe(folder, name, replacing=("", "")):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_four_processes_train_as_one(four, case, tmp_path, capsys):
+def test_four_processes_train_as_one(four, case, tmp_path):
     recipe = sensitive_recipe(
         tmp_path, case.recipe, ("interleaved1f1b", case.schedule) if case.schedule else ("", "")
     )
     batch = "" if "PP" in (case.parallelism or "") else "--local-batch 1"
     options = [recipe, *f"{EXACT} --device cpu --router real {batch} {case.options}".split()]
     found = found_by(four, *options, *case.sizes.split())
-    row, one = found["results"][0], row_of(capsys, *options)
+    row = found["results"][0]
     assert found["method"]["parallelism"] == case.parallelism
-    assert row["losses"] == pytest.approx(one["losses"], rel=1e-6)
-    assert (row["kernel"], row["flops"]) == (one["kernel"], one["flops"])
-    assert row["tflops"] == pytest.approx(one["flops"] / row["step_seconds"] / 4e12)
+    assert_trains_as_one(found, options)
+    assert row["tflops"] == pytest.approx(row["flops"] / row["step_seconds"] / 4e12)
     if case.parallelism and case.parallelism.startswith("FSDP2"):
         adapters = found["shape"]["trainable_params"] * case.recipe.endswith("lora")
-        assert sum(found["held"]) == pytest.approx(4 * (found["shape"]["total_params"] + adapters), rel=1e-3)
+        assert found["held"] == pytest.approx(4 * (found["shape"]["total_params"] + adapters), rel=1e-3)
 
 
 def test_a_recipes_own_sizes_run_and_compare_reads_the_results(four, tmp_path, capsys):
@@ -169,17 +205,14 @@ def test_a_tied_head_is_sharded_once_and_not_pipelined(four, tmp_path, capsys):
         "--device",
         "cpu",
     ]
-    losses = found_by(four, *options)["results"][0]["losses"]
-    assert losses == pytest.approx(row_of(capsys, *options)["losses"], rel=1e-6)
+    assert_trains_as_one(found_by(four, *options), options)
     assert "cannot tie the head" in refusal(capsys, *options, "--pp", "2")
 
 
-def test_a_stage_may_have_no_adapter_and_no_experts(four, tmp_path, capsys):
+def test_a_stage_may_have_no_adapter_and_no_experts(four, tmp_path):
     recipe = sensitive_recipe(tmp_path, "glm-4.7-flash-lora", ('["*"]', '["experts"]'))
     options = [recipe, *EXACT.split(), "--device", "cpu"]
-    row, one = found_by(four, *options, "--pp", "2", "--ep", "2")["results"][0], row_of(capsys, *options)
-    assert row["losses"] == pytest.approx(one["losses"], rel=1e-6)
-    assert row["kernel"] == one["kernel"]
+    assert_trains_as_one(found_by(four, *options, "--pp", "2", "--ep", "2"), options)
 
 
 @pytest.mark.parametrize("name", ["glm-4.7-flash", "nemotron-3-super-lora"])
@@ -205,9 +238,9 @@ def test_one_process_can_shard_over_itself(name, capsys, device, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["glm-4.7-flash", "minimax-m2.5-lora"])
-def test_two_processes_on_a_gpu_train_as_one(name, tmp_path, capsys):
+def test_two_processes_on_a_gpu_train_as_one(name, tmp_path):
     options = [sensitive_recipe(tmp_path, name), *EXACT.split(), "--device", "cuda", "--router", "real"]
     with RankPool(2, gpu=True) as two:
         found = found_by(two, *options, "--ep", "2")
     assert found["method"]["parallelism"] == "FSDP2 2, EP 2"
-    assert found["results"][0]["losses"] == pytest.approx(row_of(capsys, *options)["losses"], rel=1e-5)
+    assert_trains_as_one(found, options, 1e-5)

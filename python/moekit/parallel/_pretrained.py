@@ -24,6 +24,7 @@ from moekit.parallel._shard_model import Sharding
 
 # In the name of a tensor that holds one expert alone.
 _EXPERT_ID = re.compile(r"(?<=experts\.)\d+(?=\.)")
+_NOT_IN_PART = "{} has no experts that can be loaded in part; load it whole, and call shard"
 
 
 def from_pretrained(
@@ -49,14 +50,13 @@ def from_pretrained(
         if not files or not all(str(file).endswith(".safetensors") for file in files):
             raise NotImplementedError(f"{path} is not in safetensors files, which can be read in part")
         stacks = {name: stack for name, module in model.named_modules() if (stack := _stack_of(module))}
+        if not stacks:
+            raise NotImplementedError(_NOT_IN_PART.format(type(model).__name__))
         counts = {name: min(map(len, stack.values())) for name, stack in stacks.items()}
         shapes = {f"{name}.{leaf}": list(p.shape) for name in stacks for leaf, p in stacks[name].items()}
         placements.update(sharding.placements(model, counts, dict(shapes)))
-        own = {
-            name: placement.held[sharding.ranks.rank // tp]
-            for name, placement in placements.items()
-            if len(placement.held[sharding.ranks.rank // tp]) < counts[name]
-        }
+        own = {name: each.held[sharding.ranks.rank // tp] for name, each in placements.items()}
+        own = {name: held for name, held in own.items() if len(held) < counts[name]}
         state = _own_state(model, files, settings.weight_mapping or [], own, counts)
         for name, held in own.items():
             for leaf, whole in stacks[name].items():
@@ -78,7 +78,7 @@ def from_pretrained(
             raise ValueError(f"{path} has no {min(missing)}")
         blocks = blocks_of(model)
         if blocks.keys() != placements.keys():
-            raise NotImplementedError(f"moekit cannot load the experts of {type(model).__name__} in part")
+            raise NotImplementedError(_NOT_IN_PART.format(type(model).__name__))
         sharding.cut(model, blocks, placements)
     return model
 

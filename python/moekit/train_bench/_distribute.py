@@ -1,6 +1,7 @@
 """Makes this rank's part of a model: its stages, its experts, and its shard of their weights."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from moekit import parallel
 from moekit.train_bench._layout import Layout
 from moekit.train_bench._model import LanguageModel
+from moekit.train_bench._recipe import Recipe
 from moekit.train_bench._stages import stage_of
 from moekit.train_bench._weights import draw_weights
 
@@ -26,17 +28,17 @@ class Share:
     pipeline: dist.ProcessGroup | None
 
 
-def distribute(whole: LanguageModel, layout: Layout, seed: int, device: torch.device) -> Share:
+def distribute(whole: LanguageModel, layout: Layout, recipe: Recipe, device: torch.device) -> Share:
     """`whole` is on the meta device. Gradients will be summed over the ranks, in fp32."""
     if layout.is_replicated:
-        _materialize(whole, seed, device, None)
+        _materialize(whole, recipe.seed, device, None)
         if layout.dp == 1:
             return Share({0: whole}, 0, None)
         replica = DistributedDataParallel(whole, gradient_as_bucket_view=True)
         replica.register_comm_hook(None, _sum_in_fp32)
         return Share({0: replica}, dist.get_rank(), None)
 
-    meshes = _Meshes(layout, device)
+    meshes = _Meshes(layout, device, timedelta(minutes=recipe.timeout_minutes))
     stages: dict[int, nn.Module] = {}
     for index in range(meshes.pipeline.get_local_rank(), len(layout.stages), layout.cluster.pp):
         stage = stages[index] = stage_of(whole, layout.stages[index])
@@ -44,14 +46,14 @@ def distribute(whole: LanguageModel, layout: Layout, seed: int, device: torch.de
             parallel.shard(stage.model, parallel.AllToAll(), group=meshes.expert_parallel.get_group())
         # A stage on one rank has nothing to share.
         alone = layout.dp == 1 and layout.cluster.pp > 1
-        _materialize(stage, seed, device, None if alone else _Fsdp(meshes, layout))
+        _materialize(stage, recipe.seed, device, None if alone else _Fsdp(meshes, layout))
     return Share(stages, dist.get_rank() % layout.dp, meshes.pipeline.get_group())
 
 
 class _Meshes:
     """Neighbouring ranks exchange tokens, and the stages lie farthest apart."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
         pp, ep = layout.cluster.pp, layout.cluster.ep
 
         def mesh(**sizes: int) -> tuple[DeviceMesh, DeviceMesh]:
@@ -60,6 +62,9 @@ class _Meshes:
             whole = init_device_mesh(
                 device.type, (*sizes.values(), *shard.values()), mesh_dim_names=(*sizes, *shard)
             )
+            # A new group does not inherit it.
+            for group in whole.get_all_groups():
+                group.set_timeout(timeout)
             return whole, whole[("dp", *shard)]
 
         whole, self.dense = mesh(pp=pp, dp=layout.dp)

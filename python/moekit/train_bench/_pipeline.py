@@ -25,6 +25,7 @@ class Pipeline:
         self._device = device
         self._batches: list[Batch] = []
         self._predicted = 1
+        self._graphs: list[object] = []
         shape = (*layout.ids_shape(recipe), width)
         hidden = torch.empty(shape, dtype=TORCH_DTYPES[recipe.dtype], device="meta", requires_grad=True)
         loss = torch.empty(1, dtype=torch.float32, device="meta", requires_grad=True)
@@ -33,6 +34,8 @@ class Pipeline:
         for index, module in share.stages.items():
             # Ahead of FSDP's hook, which would move the number to the GPU.
             module.register_forward_pre_hook(self._fetch, prepend=True, with_kwargs=True)
+            if layout.cluster.schedule == "interleavedzerobubble" and torch.__version__ < "2.16":
+                module.register_forward_hook(self._keep_graph)
             ends = (hidden if index > 0 else self._numbers[:1], hidden if index < last else loss)
             stages.append(PipelineStage(module, index, last + 1, device, *ends, group=share.pipeline))
         kind: Any = get_schedule_class(layout.cluster.schedule)
@@ -47,12 +50,17 @@ class Pipeline:
             self._batches = batches[first : first + len(numbers)]
             losses: list[Tensor] = []
             self._schedule.step(*[numbers] * self._starts, number=numbers, target=numbers, losses=losses)
+            self._graphs.clear()
             total += sum(loss.detach() for loss in losses)
         return total
 
     def _fetch(self, _module: nn.Module, inputs: tuple[Tensor], options: dict[str, Tensor]) -> Any:
         batch = self._batches[int(options["number"])]
         return (batch, inputs[0] if inputs[0].is_floating_point() else None), {}
+
+    def _keep_graph(self, _module: nn.Module, _inputs: Any, output: Tensor) -> None:
+        """An older PyTorch frees the node of a custom operator before the weights' gradients need it."""
+        self._graphs.append(output.grad_fn)
 
     def _mean(self, summed: Tensor, _target: Tensor) -> Tensor:
         return summed.sum() / self._predicted

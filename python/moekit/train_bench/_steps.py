@@ -33,7 +33,7 @@ def train(job: Job, layout: Layout, ranks: Ranks) -> Iterator[Step]:
     """A step is the forward and backward passes of a global batch, and the optimizer's update."""
     recipe, device = job.recipe, ranks.device
     data = MockData(recipe, job.config.fields["vocab_size"])
-    share = distribute(job.model, layout, recipe.seed, device)
+    share = distribute(job.model, layout, recipe, device)
     optimizer = _optimizer(share, recipe.optimizer)
     if layout.cluster.pp > 1:
         passes = Pipeline(share, layout, recipe, job.model.lm_head.in_features, device).run
