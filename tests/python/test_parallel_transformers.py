@@ -35,7 +35,8 @@ def own_ids(rank):
 
 def assert_same_logits(rank, model, whole):
     with torch.no_grad():
-        got, expected = (each(input_ids=own_ids(rank), use_cache=False).logits for each in (model, whole))
+        ids = own_ids(rank).to(whole.device)
+        got, expected = (each(input_ids=ids, use_cache=False).logits for each in (model, whole))
     assert_close("the logits", got, expected, FP32_LOGIT_ERROR)
 
 
@@ -214,3 +215,18 @@ def generate(rank):
 
 def test_ranks_may_stop_generating_at_different_times(four):
     four.run(generate)
+
+
+def load_onto_the_gpu(rank, folder, tp):
+    whole = AUTO.from_pretrained(folder, experts_implementation="moekit", dtype=torch.float32, device_map=0)
+    model = parallel.from_pretrained(AUTO, folder, AllToAll(), tp=tp, dtype=torch.float32, device_map=0)
+    assert_same_logits(rank, model, whole)
+
+
+@pytest.mark.gpu
+def test_two_processes_load_their_parts_onto_a_gpu(tmp_path):
+    with RankPool(2, gpu=True) as two:
+        for name in ("one tensor for each expert", "mxfp4"):
+            CHECKPOINTS[name][0](tmp_path / name)
+            for tp in (1, 2):
+                two.run(load_onto_the_gpu, tmp_path / name, tp)
