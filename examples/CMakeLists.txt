@@ -6,5 +6,7 @@ project(moekit_example LANGUAGES CXX)
 
 find_package(moekit 0.1 REQUIRED)
 
-add_executable(layer layer.cpp)
-target_link_libraries(layer PRIVATE moekit::moekit)
+foreach(example layer parallel_layer)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE moekit::moekit)
+endforeach()

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -71,6 +72,13 @@ def check_the_command_ends_as_the_program_does():
     os.close(reader)
     direct = subprocess.run([PACKAGE / "_native/moekit", "models"], stdout=writer)
     assert command("models", stdout=writer).returncode == direct.returncode == -signal.SIGPIPE
+
+
+def check_a_missing_extra_is_named():
+    arguments = [sys.executable, "-m", "moekit.train_bench", "glm-4.7-flash", "--dry-run"]
+    result = subprocess.run(arguments, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "'transformers'; moekit's `train` extra" in result.stderr
 
 
 if __name__ == "__main__":

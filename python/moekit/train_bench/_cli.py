@@ -26,6 +26,10 @@ def main(arguments: Sequence[str]) -> int:
         return DONE
     try:
         return _run(options)
+    except ModuleNotFoundError as error:
+        extra = "; moekit's `train` extra installs it" if error.name in ("peft", "transformers") else ""
+        print(f"moekit.train_bench: {error}{extra}", file=sys.stderr)
+        return BAD_INPUT
     except (ValueError, NotImplementedError, OSError, ImportError) as error:
         print(f"moekit.train_bench: {error}", file=sys.stderr)
         return BAD_INPUT
