@@ -43,11 +43,12 @@ std::string_view name_of(Format format) { return entry_of(format).name; }
 DType storage_type(Format format) { return entry_of(format).storage; }
 
 Format parse_format(std::string_view name) {
-  std::vector<std::string_view> known;
   for (const FormatEntry& entry : kFormats) {
     if (entry.name == name) return entry.format;
-    known.push_back(entry.name);
   }
+  std::vector<std::string_view> known(kFormats.size());
+  std::transform(kFormats.begin(), kFormats.end(), known.begin(),
+                 [](const auto& entry) { return entry.name; });
   fail("unknown weight format '{}'; the formats are {}", name, fmt::join(known, ", "));
 }
 

@@ -56,10 +56,6 @@ struct Candidate {
   [[nodiscard]] int tactic_for(const ExpertWeights& weights, const Batch& batch) const {
     return forced_tactic ? *forced_tactic : std::max(executor->preferred_tactic(weights, batch), 0);
   }
-
-  [[nodiscard]] bool gives_way(const ExpertWeights& weights, const Batch& batch) const {
-    return executor->preferred_tactic(weights, batch) < 0;
-  }
 };
 
 // One tactic of a candidate.
@@ -198,8 +194,9 @@ struct Plan::State {
     if (row.candidate != nullptr && !row.refusal(weights, chunk)) return row;
     Choice choice;
     for (const Candidate& candidate : candidates) {
-      if (&candidate != &candidates.back() && candidate.gives_way(weights, chunk)) continue;
-      choice = {&candidate, candidate.tactic_for(weights, chunk)};
+      const int preferred = candidate.executor->preferred_tactic(weights, chunk);
+      if (preferred < 0 && &candidate != &candidates.back()) continue;
+      choice = {&candidate, candidate.forced_tactic.value_or(std::max(preferred, 0))};
       if (!choice.refusal(weights, chunk)) return choice;
     }
     refuse(choice, weights, chunk);
