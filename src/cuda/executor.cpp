@@ -5,6 +5,7 @@
 
 #include "cuda/api.h"
 #include "cuda/combine.h"
+#include "cuda/runtime.h"
 #include "cuda/sort.h"
 #include "layer/arena.h"
 #include "layer/fail.h"
@@ -37,6 +38,7 @@ struct Workspace {
   TokenTiles tiles;
   int* positions;
   int* sort_scratch;
+  unsigned* stripe_progress;
   void* intermediate;  // [slots, inter]
   void* expert_rows;   // [slots, hidden]
   std::array<PassResults, 2> passes;
@@ -58,6 +60,7 @@ Workspace lay_out(Arena& arena, const LayerSpec& spec, std::int64_t tokens) {
                     .slots = arena.take<int>(slots)},
           .positions = arena.take<int>(slots),
           .sort_scratch = arena.take<int>(sort_scratch_ints(spec->experts, slots)),
+          .stripe_progress = arena.take<unsigned>(kMostStripes),
           .intermediate = matrix(slots, spec->inter),
           .expert_rows = matrix(slots, spec->hidden),
           .passes = {results(may_pass_each_slot(spec) ? slots : tokens, spec->hidden),
@@ -185,7 +188,8 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
       .gemms = {first_gemm(spec_, weights, batch.x, workspace.intermediate),
                 second_gemm(spec_, weights.down, workspace)},
       .slots = Slots::of({spec_->first_expert, spec_->experts}, batch.topk_ids, batch.topk_weights),
-      .batch = &batch};
+      .batch = &batch,
+      .rows_per_expert = rows_per_expert(batch)};
   work.gemms[0].taps = taps.sums;
   work.gemms[0].taps.wants_activations = taps.intermediate != nullptr;
   const bool sorts_itself = work.slots.count <= own_sort_slots;
@@ -194,12 +198,17 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
     work.tiles = workspace.tiles;
     work.positions = workspace.positions;
   }
+  if (!sorts_itself && !taps.skips_combine && takes_stripes(tactic, weights, batch)) {
+    const double rows = static_cast<double>(work.slots.count) * spec_->experts / routed_ids();
+    work.stripes = {stripe_columns(spec_, rows, device_info(device_index_).l2_bytes),
+                    workspace.stripe_progress};
+  }
   work.tiles.capacity = most_token_tiles(spec_->experts, work.slots.count, tile_rows);
   if (has_passes(spec_)) {
     const bool writes_fp8 = product_type(tactic, weights) == DType::fp8_e4m3;
     work.passes = {insert_pass(spec_, weights.gate_up_input, workspace.passes[0], writes_fp8, work.gemms[0]),
                    insert_pass(spec_, weights.down_input, workspace.passes[1], writes_fp8, work.gemms[1])};
-    cut_passes(work, batch.tokens(), std::min<std::int64_t>(tile_rows, std::lround(rows_per_expert(batch))));
+    cut_passes(work, batch.tokens(), std::min<std::int64_t>(tile_rows, std::lround(work.rows_per_expert)));
   }
 
   if (!sorts_itself) {
@@ -207,12 +216,18 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
                {.positions = workspace.positions,
                 .rows = work.tiles,
                 .tile_rows = tile_rows,
-                .tile_step = tile_step},
+                .tile_step = tile_step,
+                .stripe_progress = work.stripes.progress},
                workspace.sort_scratch, execution.stream);
   }
   multiply(tactic, weights, work, execution.stream);
   if (taps.skips_combine || combines(tactic)) return;
-  combine(spec_, batch, work.slots, {workspace.expert_rows, work.positions}, execution.stream);
+  combine(spec_, batch, work.slots,
+          {.data = workspace.expert_rows,
+           .positions = work.positions,
+           .stripes = work.stripes,
+           .disposable = true},
+          execution.stream);
 }
 
 }  // namespace moekit::cuda

@@ -4,6 +4,7 @@
 
 #include "cuda/gemm.h"
 #include "cuda/input_pass.h"
+#include "cuda/stripes.h"
 #include "cuda/token_tiles.h"
 #include "layer/backend.h"
 
@@ -20,6 +21,9 @@ struct LayerGemms {
   TokenTiles tiles{};
   // Each slot's sorted row, or −1. Null if the kernel sorts for itself.
   const int* positions = nullptr;
+  Stripes stripes{};
+  // The mean rows of an expert that has any.
+  double rows_per_expert = 0;
 };
 
 inline bool reshapes(const InputTransform& transform) {
@@ -61,6 +65,11 @@ class GpuExecutor : public Executor {
 
   // Whether `multiply` writes y itself, so that no combine follows. It must then have no taps.
   [[nodiscard]] virtual bool combines(int /*tactic*/) const { return false; }
+  // Whether `multiply` follows LayerGemms::stripes, and leaves the combine room to run beside it.
+  [[nodiscard]] virtual bool takes_stripes(int /*tactic*/, const ExpertWeights& /*weights*/,
+                                           const Batch& /*batch*/) const {
+    return false;
+  }
   [[nodiscard]] virtual Tiling tiling(int tactic, const ExpertWeights& weights) const = 0;
   // With plain weights, the first GEMM may have no width. The second then runs alone, and may gather tokens.
   virtual void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,

@@ -8,6 +8,7 @@
 #include "cuda/api.h"
 #include "cuda/element.cuh"
 #include "cuda/launch.h"
+#include "cuda/stripes.h"
 #include "layer/integer.h"
 
 namespace moekit::cuda {
@@ -140,6 +141,8 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
     cursors[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
+  if (outputs.stripe_progress != nullptr && blockIdx.x == 0 && threadIdx.x < kMostStripes)
+    outputs.stripe_progress[threadIdx.x] = 0;
   count_experts(slots, first + lane, end, kWarpSize, own_cursors);
   if (counts_all) {
     const int span = arguments.segments * arguments.segment_slots;

@@ -17,6 +17,8 @@ struct SortOutputs {
   int tile_rows = 0;
   // An expert's rows are cut at multiples of this, which divides `tile_rows`.
   int tile_step = kTileRowStep;
+  // Optional: kMostStripes counts to clear.
+  unsigned* stripe_progress = nullptr;
 };
 
 // The ints of scratch memory that `sort_slots` needs.

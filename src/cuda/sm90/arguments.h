@@ -29,6 +29,10 @@ struct KernelArguments {
   // Nearly every expert will have tokens, so blocks can ask for weights before the sort has ended.
   bool prefetches = false;
 
+  // GEMM 2's weight tiles in a stripe, or 0 for no stripes; see Stripes.
+  int stripe_tiles = 0;
+  unsigned* stripe_progress = nullptr;
+
   // These counters are zero between launches.
   unsigned* next_ticket = nullptr;
   // Finished pieces of the first pass, then blocks that have ended.

@@ -105,6 +105,13 @@ class Sm90Executor final : public GpuExecutor {
 
  private:
   [[nodiscard]] bool has_taps() const override { return true; }
+  [[nodiscard]] bool takes_stripes(int tactic, const ExpertWeights& weights,
+                                   const Batch& batch) const override {
+    if (!shape_of(family_for(tactic, weights), tactic).takes_all_registers()) return true;
+    // It must leave whole multiprocessors to the combine, which pays only while memory limits it.
+    return tactic == kMedium && !is_quantized(spec()->format) &&
+           rows_per_expert(batch) <= std::min(64.0, 0.3 * spec()->inter);
+  }
   [[nodiscard]] Tiling tiling(int tactic, const ExpertWeights& weights) const override {
     const Family family = family_for(tactic, weights);
     const Shape shape = shape_of(family, tactic);

@@ -125,9 +125,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 
   // Split into roles.
-  constexpr bool kNeedsRegisters = Tile::kTokens >= 64;
   if (warp < 4) {
-    if constexpr (kNeedsRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if constexpr (Tile::kTakesAllRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     if (warp == 0) {
       if (is_elected()) load_weights(arguments, tiles, shared);
     } else if (warp == 1) {
@@ -136,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       load_tokens(arguments, tiles, shared, threadIdx.x - 2 * kWarpSize);
     }
   } else {
-    if constexpr (kNeedsRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    if constexpr (Tile::kTakesAllRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     consume(arguments, tiles, shared, warp / 4 - 1);
   }
   // The other block may still be arriving at this one's barriers.

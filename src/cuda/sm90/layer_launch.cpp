@@ -60,12 +60,22 @@ void choose_order(const Shape& shape, int clusters, KernelArguments& arguments) 
   const Gemm& first = arguments.gemms[0];
   const bool thin = first.width > 0 && first.width < kWideExpert;
   // A thin expert's pieces all run at once, so a band would only part the tiles that share its weights.
-  arguments.band = shape.bulk && thin ? 2 / shape.cluster() : shape.band;
+  arguments.band = shape.band;
+  if (thin && shape.take_turns) arguments.band = 1;
+  if (thin && shape.bulk) arguments.band = 2 / shape.cluster();
   // Mixing the GEMMs spreads GEMM 2's writes over the launch. Only pairs have been seen to gain by it.
   if (shape.paired && arguments.progress != nullptr)
     arguments.lag = round_up(ceil_div(2 * clusters, arguments.weight_tiles[0]), arguments.band);
   arguments.prefetches = arguments.tiles.tiles != nullptr && arguments.weight_tiles[0] > 0 &&
                          arguments.slots.count >= 2 * first.experts;
+}
+
+// For each byte of GEMM 2's weights, the combine reads (an expert's rows / inter) bytes. To keep up, it needs
+// about that share of the multiprocessors.
+int left_to_combine(const Shape& shape, const LayerGemms& work, int multiprocessors) {
+  constexpr double kMargin = 0.04;
+  if (work.stripes.columns == 0 || !shape.takes_all_registers()) return 0;
+  return static_cast<int>(multiprocessors * (work.rows_per_expert / work.gemms[1].depth + kMargin));
 }
 
 // For the first GEMM that the launch runs.
@@ -103,16 +113,18 @@ void launch_layer(const LayerGemms& work, const LaunchSetting& setting) {
                             .passes = work.passes,
                             .slots = work.slots,
                             .tiles = work.tiles,
+                            .stripe_tiles = work.stripes.columns / shape.weight_rows(),
+                            .stripe_progress = work.stripes.progress,
                             .next_ticket = setting.counters,
                             .input_progress = setting.counters + kLineCounters};
   if (setting.family == Family::fp8_fused) fuse_passes(arguments, work.positions, setting.stream);
   describe_tensors(shape, arguments);
+  const int multiprocessors = setting.multiprocessors - left_to_combine(shape, work, setting.multiprocessors);
   const auto launch = [&](int first_tiles, int second_tiles, const Gemm& gemm) {
     arguments.weight_tiles = {first_tiles, second_tiles};
     const std::int64_t pieces =
         std::int64_t{work.tiles.capacity} * (first_tiles + second_tiles) + arguments.passes[0].pieces;
-    const auto clusters =
-        static_cast<int>(std::min<std::int64_t>(pieces, setting.multiprocessors / shape.cluster()));
+    const auto clusters = static_cast<int>(std::min<std::int64_t>(pieces, multiprocessors / shape.cluster()));
     choose_order(shape, clusters, arguments);
     launch_family({arguments, setting.tactic, clusters * shape.cluster(), setting.stream}, setting.family,
                   gemm);

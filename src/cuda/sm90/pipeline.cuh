@@ -31,6 +31,9 @@ struct Tile : Operands {
   static constexpr bool kBulk = shape_of(kFamily, kTactic).bulk;
   static constexpr bool kPaired = shape_of(kFamily, kTactic).paired;
   static constexpr int kCluster = shape_of(kFamily, kTactic).cluster();
+  static constexpr bool kTakesAllRegisters = shape_of(kFamily, kTactic).takes_all_registers();
+  // Whether it can take GEMM 2 in stripes.
+  static constexpr bool kStriped = !kTakesAllRegisters || (kFamily == Family::dense && !kBulk);
   static constexpr bool kFused = kFamily == Family::fp8_fused;
   // Whether the kernel runs the input passes, and loads their scales stage by stage.
   static constexpr bool kQuantized = kFamily != Family::dense && !kFused;

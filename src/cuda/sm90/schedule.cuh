@@ -45,10 +45,16 @@ class Schedule {
     ticket -= gemm * first_half;
     const bool is_pass = ticket < pass_pieces(gemm);
     if (is_pass && gemm == 0) return {.is_pass = true, .part = static_cast<int>(ticket)};
-    const TilePair pair =
-        nth_tile_pair(is_pass ? ticket : ticket - pass_pieces(gemm), token_tiles_,
-                      is_pass ? arguments_.passes[1].pieces : arguments_.weight_tiles[gemm], arguments_.band);
-    return {own_rows(tiles_[pair.token_tile]), gemm, is_pass, pair.token_tile, pair.weight_tile};
+    if (!is_pass) ticket -= pass_pieces(gemm);
+    unsigned parts = is_pass ? arguments_.passes[1].pieces : arguments_.weight_tiles[gemm];
+    int first_part = 0;
+    if (Tile::kStriped && gemm == 1 && !is_pass && arguments_.stripe_tiles > 0) {
+      first_part = ticket / (token_tiles_ * arguments_.stripe_tiles) * arguments_.stripe_tiles;
+      ticket -= first_part * token_tiles_;
+      parts = min(parts - first_part, arguments_.stripe_tiles);
+    }
+    const TilePair pair = nth_tile_pair(ticket, token_tiles_, parts, arguments_.band);
+    return {own_rows(tiles_[pair.token_tile]), gemm, is_pass, pair.token_tile, first_part + pair.weight_tile};
   }
 
  private:

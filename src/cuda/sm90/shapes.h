@@ -52,6 +52,8 @@ struct Shape {
   [[nodiscard]] constexpr int half_rows() const { return blocks * 32; }
   [[nodiscard]] constexpr int weight_rows() const { return blocks * (take_turns ? 64 : 128); }
   [[nodiscard]] constexpr int cluster() const { return paired ? 2 : 1; }
+  // Otherwise blocks of the combine fit beside its own.
+  [[nodiscard]] constexpr bool takes_all_registers() const { return tokens >= 64; }
   // Up to this many slots, each block sorts them itself, which saves a launch.
   [[nodiscard]] constexpr int own_sort_slots() const { return tokens <= 32 ? 256 : 0; }
 };
