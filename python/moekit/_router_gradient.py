@@ -48,10 +48,10 @@ def remember(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> 
         jitter=method.jitter if jitter is None else jitter,
     )
     ctx.top_k, ctx.scale = top_k, scale
-    ctx.save_for_backward(logits, output[0], expert_scale, shared_logits)
+    ctx.save_for_backward(logits, output[1], expert_scale, shared_logits)
 
 
-def backward(ctx: Any, _ids_gradient: Tensor | None, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def backward(ctx: Any, upstream: Tensor, _ids_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
     logits, ids, expert_scale, shared_logits = ctx.saved_tensors
     method: Method = ctx.method
     z = finite_logits(logits)

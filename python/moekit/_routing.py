@@ -80,7 +80,7 @@ def route(
         logits, top_k, method, renormalize, scale, groups, kept_groups, jitter, fused_shared, selection_bias,
         expert_scale, token_ids, expert_table, shared_gate_logits,
     )  # fmt: skip
-    ids, weights = _operator(*arguments)
+    weights, ids = _operator(*arguments)
     if token_mask is not None:
         real = real_tokens("route", token_mask, tokens)[:, None]
         ids, weights = torch.where(real, ids, -1), torch.where(real, weights, 0)
@@ -89,6 +89,8 @@ def route(
     return ids, weights
 
 
+# The operator returns the weights first. `torch.library.opcheck` adds every result into the first one, in
+# place, which fails if that holds integers.
 _SCHEMA = """(
     Tensor logits, int top_k, str method, bool? renormalize, float scale, int groups, int? kept_groups,
     float? jitter, int fused_shared, Tensor? selection_bias, Tensor? expert_scale, Tensor? token_ids,
@@ -98,7 +100,7 @@ _SCHEMA = """(
 
 def _outputs(logits: Tensor, top_k: int, fused_shared: int, **_: Any) -> tuple[Tensor, Tensor]:
     shape = (logits.shape[0], top_k + fused_shared)
-    return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
 
 
 def _kernel(
@@ -116,7 +118,7 @@ def _kernel(
     routing = _core.Routing(
         logits.shape[1], top_k, method, renormalize, scale, groups, kept_groups, jitter, fused_shared
     )
-    ids, weights = _outputs(logits, top_k, fused_shared)
+    weights, ids = _outputs(logits, top_k, fused_shared)
     selection_bias, expert_scale, token_ids, expert_table, shared_gate_logits = (
         None if extra is None else extra.contiguous() for extra in extras
     )
@@ -132,7 +134,7 @@ def _kernel(
         current_stream(logits),
         torch.get_num_threads(),
     )
-    return ids, weights
+    return weights, ids
 
 
 _operator = define("route", _SCHEMA, _kernel, _outputs, gradient=True)

@@ -22,14 +22,19 @@ def test_forward_mode_raises():
         torch.func.jvp(lambda value: moekit.fused_experts(value, *others), (x,), (x,))
 
 
-def test_operators_keep_the_library_rules():
-    layer = random_layer()
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    turned = layer.x.mT.contiguous().mT.requires_grad_()
-    torch.library.opcheck(torch.ops.moekit.fused_experts, (turned, *layer[1:], "swiglu"), test_utils=checks)
-    routing = (turned, 2, "softmax", None, 1.0, 1, None, None, 1, *[None] * 5)
-    torch.library.opcheck(torch.ops.moekit.route, routing, test_utils=checks)
-    torch.library.opcheck(torch.ops.moekit.sort_by_expert, (layer.topk_ids, 6, 0), test_utils=checks)
+def test_operators_keep_the_library_rules(device):
+    """Those of training are in test_gradients.py."""
+    operators = torch.ops.moekit
+    x, *others = (tensor.to(device) for tensor in random_layer())
+    turned = x.mT.contiguous().mT.requires_grad_()
+    torch.library.opcheck(operators.fused_experts, (turned, *others, "swiglu"))
+    torch.library.opcheck(operators.route, (turned, 2, "softmax", None, 1.0, 1, None, None, 1, *[None] * 5))
+    scale, shared_logits = x[0].clone().requires_grad_(), x[:, 0].clone().requires_grad_()
+    settings = (2, "renormalize", None, 2.5, 1, None, None, 1)
+    torch.library.opcheck(operators.route, (turned, *settings, x[1], scale, None, None, shared_logits))
+    torch.library.opcheck(operators.sort_by_expert, (others[2], 6, 0))
+    torch.library.opcheck(operators.invariant_linear, (x, x[:3], x[0, :3], torch.float32))
+    torch.library.opcheck(operators.invariant_rms_norm, (x, x[0], 1e-6))
 
 
 def test_tracers_and_the_profiler_see_the_operator():
