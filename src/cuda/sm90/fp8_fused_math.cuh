@@ -2,6 +2,7 @@
 
 #include "cuda/quantizing.cuh"
 #include "cuda/sm90/bulk_store.cuh"
+#include "cuda/sm90/matrix_store.cuh"
 
 namespace moekit::cuda::sm90 {
 
@@ -129,7 +130,7 @@ struct Fp8FusedMath {
 #pragma unroll
       for (int i = 0; i < kCount; i += 8) {
         const float* values = sums[block] + i;
-        stage_matrices(
+        store_matrices<false>(
             piece.panel_address(i / (kCount / 2)) + swizzled(token, i % (kCount / 2) / 4 + lane / 16),
             {round_pair<T>(values[0], values[1]), round_pair<T>(values[2], values[3]),
              round_pair<T>(values[4], values[5]), round_pair<T>(values[6], values[7])});
@@ -227,12 +228,6 @@ struct Fp8FusedMath {
     trade(words.y, words.w, 2);
     return {__byte_perm(words.x, words.y, 0x5410), __byte_perm(words.z, words.w, 0x5410),
             __byte_perm(words.x, words.y, 0x7632), __byte_perm(words.z, words.w, 0x7632)};
-  }
-
-  static __device__ void stage_matrices(std::uint32_t address, const std::uint32_t (&pairs)[4]) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                 : "memory");
   }
 };
 

@@ -12,6 +12,7 @@
 
 #include "cuda/launch.h"
 #include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/matrix_store.cuh"
 #include "cuda/sm90/tma.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -299,21 +300,6 @@ __device__ void start_outer_product(float (&sums)[kCount], std::uint32_t tokens,
   const std::uint64_t right = TileDescriptor(rows).at(0) + kToNextBox;
   MOEKIT_WGMMA_16(192, "%96", "%97, %98, add, 1, 1, 1, 1", "l"(left), "l"(right))
   MOEKIT_WGMMA_16(256, "%128", "%129, %130, add, 1, 1, 1, 1", "l"(left), "l"(right))
-}
-
-// Four 8×8 matrices of 16-bit values. Each lane gives the address of one row.
-template <bool kTransposed>
-__device__ void store_matrices(std::uint32_t address, const Fragment& pairs) {
-#define MOEKIT_STMATRIX(mode)                                                                             \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
-               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])                                 \
-               : "memory")
-  if constexpr (kTransposed) {
-    MOEKIT_STMATRIX(".trans");
-  } else {
-    MOEKIT_STMATRIX("");
-  }
-#undef MOEKIT_STMATRIX
 }
 
 // A consumer's rounded tile, on its way out through a ring of staged boxes.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/sm90/bulk_store.cuh"
+#include "cuda/sm90/matrix_store.cuh"
 
 // The epilogues. A consumer's sums have weight rows where memory wants adjacent outputs, so both turn them
 // through a small staging buffer, a few tokens at a time.
@@ -48,13 +49,6 @@ __device__ void store_activated(const Gemm& gemm, const Piece<Tile>& piece, cons
           write_rounded(static_cast<T*>(gemm.output) + row * gemm.output_stride + output, results);
         });
   }
-}
-
-// Four 8×8 matrices of 16-bit values, each stored transposed. Each lane gives the address of one row.
-__device__ inline void stage_transposed(std::uint32_t address, const std::uint32_t (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
 }
 
 // With a gate, block 0 holds its sums and block 1 those of the same outputs of `up`.
@@ -111,9 +105,9 @@ __device__ __forceinline__ void store_rounded(const Gemm& gemm, const Piece<Tile
       const int token = i / kBlocks * 16;
       float values[8];
       find(block, (first + token) / 2, values);
-      stage_transposed(matrix_row + token * kTokenBytes + block * kBlockRows * sizeof(T),
-                       {round_pair<T>(values[0], values[1]), round_pair<T>(values[2], values[3]),
-                        round_pair<T>(values[4], values[5]), round_pair<T>(values[6], values[7])});
+      store_matrices<true>(matrix_row + token * kTokenBytes + block * kBlockRows * sizeof(T),
+                           {round_pair<T>(values[0], values[1]), round_pair<T>(values[2], values[3]),
+                            round_pair<T>(values[4], values[5]), round_pair<T>(values[6], values[7])});
     }
     sync_warpgroup(piece.consumer);
     uint4 chunks[kBatch / kTokensPerPass];
@@ -146,9 +140,9 @@ __device__ __forceinline__ void write_panels(const Piece<Tile>& piece, Find find
     for (int block = 0; block < kBlocks; ++block) {
       float values[8];
       find(block, token / 2, values);
-      stage_transposed(own_row + block * Tile::kSlabBytes + token * kLineBytes,
-                       {round_pair<T>(values[0], values[1]), round_pair<T>(values[2], values[3]),
-                        round_pair<T>(values[4], values[5]), round_pair<T>(values[6], values[7])});
+      store_matrices<true>(own_row + block * Tile::kSlabBytes + token * kLineBytes,
+                           {round_pair<T>(values[0], values[1]), round_pair<T>(values[2], values[3]),
+                            round_pair<T>(values[4], values[5]), round_pair<T>(values[6], values[7])});
     }
   }
 }
