@@ -35,9 +35,7 @@ struct PassResults {
 };
 
 struct Workspace {
-  TokenTiles tiles;
-  int* positions;
-  int* sort_scratch;
+  SortWorkspace sort;
   unsigned* stripe_progress;
   void* intermediate;  // [slots, inter]
   void* expert_rows;   // [slots, hidden]
@@ -55,11 +53,7 @@ Workspace lay_out(Arena& arena, const LayerSpec& spec, std::int64_t tokens) {
         matrix(rows, depth),
         arena.take<float>(rows * round_up(scales_per_row(spec->input_format, depth), kScaleRun))};
   };
-  return {.tiles = {.tiles = arena.take<TokenTile>(most_token_tiles(spec->experts, slots, kTileRowStep)),
-                    .count = arena.take<int>(1),
-                    .slots = arena.take<int>(slots)},
-          .positions = arena.take<int>(slots),
-          .sort_scratch = arena.take<int>(sort_scratch_ints(spec->experts, slots)),
+  return {.sort = SortWorkspace::take(arena, spec->experts, slots),
           .stripe_progress = arena.take<unsigned>(kMostStripes),
           .intermediate = matrix(slots, spec->inter),
           .expert_rows = matrix(slots, spec->hidden),
@@ -189,16 +183,19 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
                 second_gemm(spec_, weights.down, workspace)},
       .slots = Slots::of({spec_->first_expert, spec_->experts}, batch.topk_ids, batch.topk_weights),
       .batch = &batch,
-      .rows_per_expert = rows_per_expert(batch)};
+      .rows_per_expert = rows_per_expert(batch),
+      .skips_second = taps.half == Taps::Half::first,
+      .extension = taps.extension};
   work.gemms[0].taps = taps.sums;
   work.gemms[0].taps.wants_activations = taps.intermediate != nullptr;
   const bool sorts_itself = work.slots.count <= own_sort_slots;
   work.gemms[1].scatters = sorts_itself;
   if (!sorts_itself) {
-    work.tiles = workspace.tiles;
-    work.positions = workspace.positions;
+    work.tiles = workspace.sort.tiles;
+    work.positions = workspace.sort.positions;
   }
-  if (!sorts_itself && !taps.skips_combine && takes_stripes(tactic, weights, batch)) {
+  if (!sorts_itself && !taps.skips_combine && taps.half == Taps::Half::both &&
+      takes_stripes(tactic, weights, batch)) {
     const double rows = static_cast<double>(work.slots.count) * spec_->experts / routed_ids();
     work.stripes = {stripe_columns(spec_, rows, device_info(device_index_).l2_bytes),
                     workspace.stripe_progress};
@@ -211,17 +208,19 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
     cut_passes(work, batch.tokens(), std::min<std::int64_t>(tile_rows, std::lround(work.rows_per_expert)));
   }
 
-  if (!sorts_itself) {
+  if (taps.half == Taps::Half::second) {
+    work.gemms[0] = {};
+  } else if (!sorts_itself) {
     sort_slots(work.slots,
-               {.positions = workspace.positions,
+               {.positions = workspace.sort.positions,
                 .rows = work.tiles,
                 .tile_rows = tile_rows,
                 .tile_step = tile_step,
                 .stripe_progress = work.stripes.progress},
-               workspace.sort_scratch, execution.stream);
+               workspace.sort.scratch, execution.stream);
   }
   multiply(tactic, weights, work, execution.stream);
-  if (taps.skips_combine || combines(tactic)) return;
+  if (taps.skips_combine || work.skips_second || combines(tactic)) return;
   combine(spec_, batch, work.slots,
           {.data = workspace.expert_rows,
            .positions = work.positions,

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "cuda/gemm.h"
+#include "cuda/gemm_extras.h"
 #include "cuda/input_pass.h"
 #include "cuda/stripes.h"
 #include "cuda/token_tiles.h"
@@ -24,6 +24,10 @@ struct LayerGemms {
   Stripes stripes{};
   // The mean rows of an expert that has any.
   double rows_per_expert = 0;
+  // Only for back ends that take extensions.
+  bool skips_second = false;
+  Extension extension{};
+  Derivative derivative{};
 };
 
 inline bool reshapes(const InputTransform& transform) {
@@ -37,6 +41,11 @@ struct Taps {
   void* intermediate = nullptr;
   // Leaves y as it is.
   bool skips_combine = false;
+  // A back end that takes extensions can run up to the end of GEMM 1, and the rest in a second call.
+  enum class Half : std::uint8_t { both, first, second };
+  Half half = Half::both;
+  // Of that half's GEMM.
+  Extension extension{};
 };
 
 // What all GPU back ends do alike: lay out the workspace, sort, and combine. Each adds its GEMM kernels.
@@ -51,6 +60,8 @@ class GpuExecutor : public Executor {
   }
   // Whether the kernels serve Taps, in the rows of `sort_slots`.
   [[nodiscard]] virtual bool has_taps() const { return false; }
+  [[nodiscard]] virtual bool takes_extensions() const { return false; }
+  [[nodiscard]] virtual bool takes_derivative(int /*tactic*/, WeightLayout /*layout*/) const { return false; }
   void run_tapped(int tactic, const ExpertWeights& weights, const Batch& batch, const Taps& taps,
                   const Execution& execution) const;
 

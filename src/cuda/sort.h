@@ -5,6 +5,7 @@
 
 #include "cuda/slots.h"
 #include "cuda/token_tiles.h"
+#include "layer/arena.h"
 #include "moekit/sort.h"
 
 namespace moekit::cuda {
@@ -23,6 +24,21 @@ struct SortOutputs {
 
 // The ints of scratch memory that `sort_slots` needs.
 std::size_t sort_scratch_ints(int experts, std::int64_t slots);
+
+// Room for a sort and its results, with tiles of any size.
+struct SortWorkspace {
+  TokenTiles tiles;
+  int* positions;
+  int* scratch;
+
+  static SortWorkspace take(Arena& arena, int experts, std::int64_t slots) {
+    return {.tiles = {.tiles = arena.take<TokenTile>(most_token_tiles(experts, slots, kTileRowStep)),
+                      .count = arena.take<int>(1),
+                      .slots = arena.take<int>(slots)},
+            .positions = arena.take<int>(slots),
+            .scratch = arena.take<int>(sort_scratch_ints(experts, slots))};
+  }
+};
 
 // A stable counting sort on the current GPU.
 void sort_slots(const Slots& slots, const SortOutputs& outputs, int* scratch, void* stream);

@@ -18,25 +18,35 @@ constexpr LayerFields kBlockLayer{.experts = 3, .top_k = 2, .hidden = 256, .inte
 // MOEKIT_TEST_TRACE=1 prints each run before it starts.
 class Training : public DeviceTest {
  protected:
-  static Passes expected_for(const TrainingData& host) {
-    return reference_passes(host, values_of(host),
-                            on_gpu() ? Rounding::as_gpu_kernels : Rounding::as_kernels);
+  // Only sm90 takes adapters as further inputs, and in the forward pass only beside plain weights.
+  static Rounding rounding_of(const TrainingData& host, const std::string& kernels) {
+    if (!on_gpu()) return Rounding::as_kernels;
+    if (!host.adapters().given()) return Rounding::g;
+    if (kernels.find(" + sm90.") == std::string::npos) return Rounding::backward_sum;
+    const bool extends = kernels.starts_with("sm90.") && !is_quantized(host.setup.call.layer.format);
+    return extends ? Rounding::g : Rounding::forward_term;
   }
 
-  void check(const TrainingCase& setup, const std::string& tactic = "") {
+  void check(const TrainingCase& setup, const std::vector<std::string>& tactics = {""}) {
     const TrainingData host = TrainingData::drawn(setup);
-    check(host, expected_for(host), tactic);
+    std::map<Rounding, Passes> known;
+    const auto expected = [&](const std::string& kernels) -> const Passes& {
+      const Rounding rounding = rounding_of(host, kernels);
+      if (!known.contains(rounding)) known[rounding] = reference_passes(host, values_of(host), rounding);
+      return known[rounding];
+    };
+    for (const std::string& tactic : tactics) check_tactic(host, expected, tactic);
   }
 
   void check_every_tactic(const TrainingCase& setup) {
-    const TrainingData host = TrainingData::drawn(setup);
-    const Passes expected = expected_for(host);
-    for (const TacticInfo& tactic : list_tactics(host.layer.spec(), device())) {
-      if (!tactic.refusal) check(host, expected, tactic.name);
+    std::vector<std::string> tactics;
+    for (const TacticInfo& tactic : list_tactics(TrainingData::drawn(setup).layer.spec(), device())) {
+      if (!tactic.refusal) tactics.push_back(tactic.name);
     }
+    check(setup, tactics);
   }
 
-  void check(const TrainingData& host, const Passes& expected, const std::string& tactic) {
+  void check_tactic(const TrainingData& host, const Expectation& expected, const std::string& tactic) {
     const TrainingCase& setup = host.setup;
     if (std::getenv("MOEKIT_TEST_TRACE") != nullptr) fmt::print(stderr, "{} {}\n", tactic, setup.describe());
     const LayerSpec spec = host.layer.spec();
@@ -266,13 +276,34 @@ TEST_P(Training, ThousandsOfExperts) {
 TEST_P(Training, EveryBackEndTakesWideTiles) {
   if (!on_gpu()) GTEST_SKIP() << "the CPU has one back end";
   for (const Format format : {Format::bf16, Format::fp16}) {
-    const TrainingData host = TrainingData::drawn(
-        {.call = {.layer = {.experts = 2, .top_k = 1, .hidden = 520, .inter = 256, .format = format},
-                  .tokens = 700},
-         .gate_up_rank = 40,
-         .down_rank = 6});
-    const Passes expected = expected_for(host);
-    for (const char* backend : {"", "sm80", "simt"}) check(host, expected, backend);
+    check({.call = {.layer = {.experts = 2, .top_k = 1, .hidden = 520, .inter = 256, .format = format},
+                    .tokens = 700},
+           .gate_up_rank = 40,
+           .down_rank = 6},
+          {"", "sm80", "simt"});
+  }
+}
+
+// On Hopper, the product with the down weights then ends in the activation's derivative.
+TEST_P(Training, ManyRowsWithRaggedColumns) {
+  const LayerCase call{.layer = {.experts = 2, .top_k = 2, .hidden = 40, .inter = 392}, .tokens = 400};
+  for (const Layout& layout : kStoredLayouts) {
+    LayerCase stored = call;
+    stored.layout = layout;
+    check({.call = stored, .gate_up_rank = 16, .down_rank = 72});
+  }
+  check({.call = call, .wanted = 1ULL << kTopkWeights});
+  check({.call = call.in({Format::int8, InputFormat::plain}), .gate_up_rank = 4, .down_rank = 4});
+}
+
+// Past 8192 slots, the adapters' kernels take longer runs of rows.
+TEST_P(Training, AdaptersOnManySlots) {
+  for (const int rank : {4, 24}) {
+    check({.call = {.layer = {.experts = 3, .top_k = 3, .hidden = 72, .inter = 16},
+                    .tokens = 2800,
+                    .routes = Routes::skewed},
+           .gate_up_rank = rank,
+           .down_rank = rank});
   }
 }
 
@@ -282,6 +313,7 @@ TEST_P(Training, WeightsAreCopiedInGroups) {
   check({.call = {.layer = {.experts = 35, .top_k = 2, .hidden = 1024, .inter = 512},
                   .tokens = 40,
                   .layout = kSeparateLayout},
+         .gate_up_rank = 8,
          .wanted = 1ULL << kX});
 }
 

@@ -73,7 +73,7 @@ void take_bytes(const MutableTensorView& view, std::uint8_t poison, std::vector<
 
 class Judge {
  public:
-  Judge(const TrainingPlan& plan, const TrainingData& host, const Passes& expected)
+  Judge(const TrainingPlan& plan, const TrainingData& host, const Expectation& expected)
       : plan_(plan),
         host_(host),
         expected_(expected),
@@ -83,9 +83,10 @@ class Judge {
 
   TrainingRun run(const Plan& inference) {
     const std::vector<double> y = forward(kNanPoison, saved_.data());
-    note("y",
-         fault_in_groups(y, expected_.y, tokens(), reference::error_limit(plan_.spec()), expected_.y_slack));
     const PerPart<std::vector<std::uint8_t>> first = backward(kNanPoison);
+    const Passes& expected = expected_(result_.kernels);
+    note("y",
+         fault_in_groups(y, expected.y, tokens(), reference::error_limit(plan_.spec()), expected.y_slack));
     if (forward(kNumberPoison, nullptr) != y) note("y", "has other bits when nothing is saved");
     if (forward(kNumberPoison, saved_.data()) != y) note("y", "has other bits in a second run");
     const PerPart<std::vector<std::uint8_t>> second = backward(kNumberPoison);
@@ -152,10 +153,11 @@ class Judge {
       written.tensors()[index]->memory.copy_from(gradients_.tensors()[index]->memory);
     }
     const PerPart<MutableTensorView> views = written.wanted_parts();
+    const Values& expected = expected_(result_.kernels).gradients;
     PerPart<std::vector<std::uint8_t>> bits;
     for (int part = 0; part < kParts; ++part) {
       if (views[part].given() && poison == kNanPoison)
-        note(kPartNames[part], fault_in_gradient(part, views[part], expected_.gradients[part], host_));
+        note(kPartNames[part], fault_in_gradient(part, views[part], expected[part], host_));
       take_bytes(views[part], poison, bits[part]);
     }
     for (const Tensor* tensor : written.tensors()) {
@@ -170,7 +172,7 @@ class Judge {
 
   const TrainingPlan& plan_;
   const TrainingData& host_;
-  const Passes& expected_;
+  const Expectation& expected_;
   TrainingData data_;
   TrainingData gradients_;
   Region saved_;
@@ -180,7 +182,7 @@ class Judge {
 }  // namespace
 
 TrainingRun run_training(const TrainingPlan& plan, const Plan& inference, const TrainingData& host,
-                         const Passes& expected) {
+                         const Expectation& expected) {
   return Judge(plan, host, expected).run(inference);
 }
 

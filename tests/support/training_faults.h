@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "support/training_reference.h"
@@ -13,9 +14,12 @@ struct TrainingRun {
   std::string kernels;
 };
 
+// The right values for the kernels of that name.
+using Expectation = std::function<const Passes&(const std::string& kernels)>;
+
 // Runs both passes under each poison, with `host` copied to the plan's device. Both runs must give the same
 // bits, the right values, and write nowhere else. Without adapters, y must have the bits of `inference`.
 TrainingRun run_training(const TrainingPlan& plan, const Plan& inference, const TrainingData& host,
-                         const Passes& expected);
+                         const Expectation& expected);
 
 }  // namespace moekit::test

@@ -127,7 +127,8 @@ class Reference {
     const Vector t1 = round(scaled(kGateUpScale, forward_through(of(kGateUpA), x)));
     const Vector x_read = as_read(weights.gate_up_input, x);
     const auto shift = [&](Part b, Part bias) {
-      return Vector(spec_->inter) + scaled(f, round_on_gpu(forward_through(of(b), t1))) + of(bias);
+      return Vector(spec_->inter) +
+             scaled(f, round_from(Rounding::forward_term, forward_through(of(b), t1))) + of(bias);
     };
     const Vector gate_shift = shift(kGateB, kGateBias);
     const Vector up_shift = shift(kUpB, kUpBias);
@@ -143,7 +144,8 @@ class Reference {
     const Vector saved_gate = round(gate);
     const Vector saved_up = round(up);
     const Vector d2 = round(scaled(kDownScale, back_through(of(kDownB), dy)));
-    const Vector g = round_on_gpu(round_on_gpu(back_through(of(kDown), dy)) + back_through(of(kDownA), d2));
+    const Vector g = round_from(Rounding::g, round_from(Rounding::backward_sum, back_through(of(kDown), dy)) +
+                                                 back_through(of(kDownA), d2));
     Vector d_gate(g.size());
     Vector d_up(g.size());
     for (std::size_t index = 0; index < g.size(); ++index) {
@@ -206,8 +208,8 @@ class Reference {
     return reference::apply_expert(spec_, weights, x, {&factor, 1}).slack[0];
   }
 
-  [[nodiscard]] Vector round_on_gpu(const Vector& values) const {
-    return rounding_ == Rounding::as_gpu_kernels ? round(values) : values;
+  [[nodiscard]] Vector round_from(Rounding least, const Vector& values) const {
+    return rounding_ >= least ? round(values) : values;
   }
 
   [[nodiscard]] Vector round(Vector values, std::optional<DType> type = {}) const {

@@ -10,8 +10,17 @@ namespace moekit::test {
 // Each part's elements in row-major order, or none if the case lacks it.
 using Values = PerPart<std::vector<double>>;
 
-// A GPU also rounds g, and the first adapter's term of GEMM 1.
-enum class Rounding : std::uint8_t { as_kernels, as_gpu_kernels, none };
+// Each rounds where the one before it does, and in one more place.
+enum class Rounding : std::uint8_t {
+  none,
+  as_kernels,
+  // g, as every GPU kernel does.
+  g,
+  // The first adapter's term of GEMM 1, if that is made apart.
+  forward_term,
+  // dy·W2, if the second adapter's term joins it later.
+  backward_sum,
+};
 
 struct Passes {
   std::vector<double> y;

@@ -4,12 +4,20 @@
 
 #include <array>
 
-#include "cuda/gemm.h"
+#include "cuda/gemm_extras.h"
 #include "cuda/input_pass.h"
 #include "cuda/sm90/shapes.h"
 #include "cuda/token_tiles.h"
 
 namespace moekit::cuda::sm90 {
+
+// An Extension of the one GEMM that a launch runs, whose depth then includes these stages.
+struct ExtensionStages {
+  std::array<CUtensorMap, 2> maps{};
+  const void* rows = nullptr;
+  int row_bytes = 0;
+  int steps = 0;
+};
 
 struct KernelArguments {
   // For each GEMM, the weights that each half of a tile loads. Unused for 4-bit weights.
@@ -40,6 +48,9 @@ struct KernelArguments {
   // For each block of a cluster and each token tile, its finished pieces of work. Null if one GEMM runs
   // alone.
   unsigned* progress = nullptr;
+
+  Derivative derivative{};
+  ExtensionStages extension{};
 };
 
 struct Launch {
@@ -59,6 +70,8 @@ void launch_int8(const Launch& launch, DType io_type);
 void launch_int4(const Launch& launch, DType io_type);
 void launch_nvfp4(const Launch& launch, DType io_type);
 void launch_mxfp4(const Launch& launch, DType io_type);
+// For `wide_pair` and transposed weights only.
+void launch_derivative(const Launch& launch, DType type);
 
 // The first pass of the fused tactics, which must follow the sort.
 struct BlockPass {

@@ -105,6 +105,10 @@ class Sm90Executor final : public GpuExecutor {
 
  private:
   [[nodiscard]] bool has_taps() const override { return true; }
+  [[nodiscard]] bool takes_extensions() const override { return !is_quantized(spec()->format); }
+  [[nodiscard]] bool takes_derivative(int tactic, WeightLayout layout) const override {
+    return takes_extensions() && tactic == kWidePair && layout == WeightLayout::columns;
+  }
   [[nodiscard]] bool takes_stripes(int tactic, const ExpertWeights& weights,
                                    const Batch& batch) const override {
     if (!shape_of(family_for(tactic, weights), tactic).takes_all_registers()) return true;

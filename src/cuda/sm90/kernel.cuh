@@ -58,7 +58,10 @@ __device__ __forceinline__ void run_piece(const KernelArguments& arguments, cons
     multiply_piece(piece, sums);
     Tile::finish(piece, sums);
     if constexpr (Tile::kBulk) sync_consumers();
-    if (gemm == 0) {
+    if constexpr (requires { Tile::revise_panels(arguments, piece); }) {
+      store_sums<T, false>(piece.gemm, piece, sums);
+      Tile::revise_panels(arguments, piece);
+    } else if (gemm == 0) {
       store_first<T>(arguments.gemms[0], piece, sums);
     } else {
       store_second<T>(arguments.gemms[1], piece, sums);
@@ -145,18 +148,19 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+template <typename Tile>
+void launch_tile(const Launch& launch) {
+  static_assert(sizeof(SharedState<Tile>) <= kSharedLimit);
+  launch_chained(layer_kernel<Tile>, {launch.blocks, kThreads, sizeof(SharedState<Tile>), Tile::kCluster},
+                 launch.arguments, launch.stream);
+}
+
 template <typename Math, int kTactic = 0>
 void launch_tactic(const Launch& launch) {
   if constexpr (kTactic + 1 < kTacticNames.size()) {
     if (launch.tactic != kTactic) return launch_tactic<Math, kTactic + 1>(launch);
   }
-  if constexpr (shape_of(Math::kFamily, kTactic).exists()) {
-    using Sizes = Tile<Math, kTactic>;
-    static_assert(sizeof(SharedState<Sizes>) <= kSharedLimit);
-    launch_chained(layer_kernel<Sizes>,
-                   {launch.blocks, kThreads, sizeof(SharedState<Sizes>), Sizes::kCluster}, launch.arguments,
-                   launch.stream);
-  }
+  if constexpr (shape_of(Math::kFamily, kTactic).exists()) launch_tile<Tile<Math, kTactic>>(launch);
 }
 
 }  // namespace moekit::cuda::sm90

@@ -56,13 +56,31 @@ void describe_tensors(const Shape& shape, KernelArguments& arguments) {
       {second.output, second.output_type, rows, second.width, second.output_stride}, shape.tokens);
 }
 
+// Follows describe_tensors, which must see the GEMM's own depth.
+void extend(const Shape& shape, const Extension& extension, int index, KernelArguments& arguments) {
+  Gemm& gemm = arguments.gemms.at(index);
+  Gemm thin = gemm;
+  thin.gate = extension.gate;
+  thin.up = extension.up;
+  thin.depth = extension.depth;
+  const int stage_depth = shape.slabs * 64;
+  arguments.extension = {
+      .maps = {weight_map(thin, 0, shape.half_rows()), weight_map(thin, 1, shape.half_rows())},
+      .rows = extension.rows,
+      .row_bytes = extension.stride * size_of(gemm.input_type),
+      .steps = ceil_div(extension.depth, stage_depth)};
+  gemm.depth += arguments.extension.steps * stage_depth;
+}
+
 void choose_order(const Shape& shape, int clusters, KernelArguments& arguments) {
-  const Gemm& first = arguments.gemms[0];
-  const bool thin = first.width > 0 && first.width < kWideExpert;
+  const auto& [first, second] = arguments.gemms;
+  const bool thin = (first.width > 0 ? first.width : std::min(second.width, second.depth)) < kWideExpert;
   // A thin expert's pieces all run at once, so a band would only part the tiles that share its weights.
   arguments.band = shape.band;
   if (thin && shape.take_turns) arguments.band = 1;
   if (thin && shape.bulk) arguments.band = 2 / shape.cluster();
+  // Long pieces drift apart, until only those with nearly the same ticket meet in L2.
+  if (!thin && shape.paired && first.width == 0) arguments.band = 3;
   // Mixing the GEMMs spreads GEMM 2's writes over the launch. Only pairs have been seen to gain by it.
   if (shape.paired && arguments.progress != nullptr)
     arguments.lag = round_up(ceil_div(2 * clusters, arguments.weight_tiles[0]), arguments.band);
@@ -81,6 +99,7 @@ int left_to_combine(const Shape& shape, const LayerGemms& work, int multiprocess
 // For the first GEMM that the launch runs.
 void launch_family(const Launch& launch, Family family, const Gemm& gemm) {
   const DType type = gemm.output_type;
+  if (launch.arguments.derivative.dz != nullptr) return launch_derivative(launch, type);
   if (family == Family::fp8) return launch_fp8(launch, type);
   if (family == Family::fp8_fused) return launch_fp8_fused(launch, type);
   switch (gemm.format) {
@@ -116,9 +135,11 @@ void launch_layer(const LayerGemms& work, const LaunchSetting& setting) {
                             .stripe_tiles = work.stripes.columns / shape.weight_rows(),
                             .stripe_progress = work.stripes.progress,
                             .next_ticket = setting.counters,
-                            .input_progress = setting.counters + kLineCounters};
+                            .input_progress = setting.counters + kLineCounters,
+                            .derivative = work.derivative};
   if (setting.family == Family::fp8_fused) fuse_passes(arguments, work.positions, setting.stream);
   describe_tensors(shape, arguments);
+  if (work.extension.depth > 0) extend(shape, work.extension, work.skips_second ? 0 : 1, arguments);
   const int multiprocessors = setting.multiprocessors - left_to_combine(shape, work, setting.multiprocessors);
   const auto launch = [&](int first_tiles, int second_tiles, const Gemm& gemm) {
     arguments.weight_tiles = {first_tiles, second_tiles};
@@ -131,6 +152,7 @@ void launch_layer(const LayerGemms& work, const LaunchSetting& setting) {
   };
   const auto& [first, second] = work.gemms;
   if (first.width == 0) return launch(0, second.weight_tiles(shape.weight_rows()), second);
+  if (work.skips_second) return launch(first.weight_tiles(shape.weight_rows()), 0, first);
   if (is_transposed(first.layout) == is_transposed(second.layout)) {
     arguments.progress = setting.counters + 2 * kLineCounters;
     launch(first.weight_tiles(shape.weight_rows()), second.weight_tiles(shape.weight_rows()), first);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/sm90/extension_loader.cuh"
 #include "cuda/sm90/scale_loader.cuh"
 #include "cuda/sm90/schedule.cuh"
 #include "cuda/sm90/tma.cuh"
@@ -22,11 +23,12 @@ __device__ void load_tokens(const KernelArguments& arguments, const TokenTiles& 
 
   shared.for_each_work([&](const Work& work, const auto&) {
     if (Tile::kQuantized && work.is_pass) return;
+    load_extension_rows(arguments, work.tokens, shared, stage, thread);
     const Gemm& gemm = arguments.gemms[work.gemm];
     const TileRows rows{arguments.slots, tiles.slots, work.tokens};
     const std::conditional_t<Tile::kFused, ScaleRunLoader<Tile>, ScaleLoader<Tile>> scales(gemm, rows,
                                                                                            work.part, thread);
-    const int steps = Tile::stages_of(gemm);
+    const int steps = Tile::stages_of(gemm) - extension_steps<Tile>(arguments);
     if (Tile::kBulk && gemm.input_row == InputRow::sorted) {
       watcher.wait_for(arguments, work, token_tiles);
       publish_global_to_tma();
@@ -70,7 +72,8 @@ __device__ void load_tokens(const KernelArguments& arguments, const TokenTiles& 
     for (std::uint32_t& row : input_rows)
       row *= static_cast<std::uint32_t>(gemm.input_stride * Tile::kInputBytes / kChunkBytes);
     const auto* source = static_cast<const unsigned char*>(gemm.input) + chunk * kChunkBytes;
-    int bytes_left = gemm.depth * Tile::kInputBytes - chunk * kChunkBytes;
+    const int depth = gemm.depth - extension_steps<Tile>(arguments) * Tile::kStageDepth;
+    int bytes_left = depth * Tile::kInputBytes - chunk * kChunkBytes;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, stage.advance()) {
       shared.stage_empty[stage.slot].wait(stage.parity ^ 1);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/packed_layout.h"
+#include "cuda/sm90/extension_loader.cuh"
 #include "cuda/sm90/schedule.cuh"
 #include "cuda/sm90/tma.cuh"
 
@@ -34,6 +35,8 @@ class BoxSource {
       }
     }
   }
+
+  __device__ void read_from(const std::array<CUtensorMap, 2>& maps) { maps_ = maps.data(); }
 
   __device__ void prefetch(int step) const {
 #pragma unroll
@@ -153,7 +156,7 @@ __device__ void load_weights(const KernelArguments& arguments, const TokenTiles&
       continue;
     }
 
-    const WeightSource<Tile> source(arguments, work);
+    WeightSource<Tile> source(arguments, work);
     const std::uint64_t policy =
         work.tokens.rows == work.tokens.expert_rows ? evict_first_policy() : evict_normal_policy();
     const int steps = Tile::stages_of(arguments.gemms[work.gemm]);
@@ -161,7 +164,11 @@ __device__ void load_weights(const KernelArguments& arguments, const TokenTiles&
     for (int step = 0; step < steps; ++step, stage.advance()) {
       shared.stage_empty[stage.slot].wait(stage.parity ^ 1);
       if (step == max(steps - kClaimAheadStages, 0)) ticket = schedule.claim();
-      source.load(step, shared.weights_address(stage.slot), shared.stage_full[stage.slot], policy);
+      const int own_step = step - extension_steps<Tile>(arguments);
+      if constexpr (Tile::kFamily == Family::dense)
+        source.read_from(own_step < 0 ? arguments.extension.maps : arguments.maps[work.gemm]);
+      source.load(own_step < 0 ? step : own_step, shared.weights_address(stage.slot),
+                  shared.stage_full[stage.slot], policy);
     }
   }
 }

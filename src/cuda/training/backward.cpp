@@ -2,6 +2,8 @@
 
 #include "cuda/training/backward.h"
 
+#include <utility>
+
 #include "cuda/combine.h"
 #include "cuda/sm90/outer_products.h"
 #include "cuda/training/adapter_products.h"
@@ -26,17 +28,19 @@ struct Workspace {
   float* dots;
 };
 
+int dot_parts_of(const LayerSpec& spec) { return ceil_div(spec->inter, Derivative::kDotColumns); }
+
 Workspace lay_out(Arena& arena, const Setup& setup, std::int64_t tokens) {
   const LayerSpec& spec = setup.spec;
   const int first_outputs = setup.parts() * spec->inter;
   return {.sorting = Sorting(arena, spec, tokens),
-          .products = WeightProducts::lay_out(arena, spec, tokens),
+          .products = WeightProducts::lay_out(arena, spec, tokens, setup.max_rank),
           .thin = setup.take_rows(arena, tokens, padded_rank(setup.max_rank)),
           .wide = setup.take_rows(arena, tokens, std::max(spec->hidden, spec->inter)),
           .p = setup.take_rows(arena, tokens, spec->inter),
           .dz = setup.take_rows(arena, tokens, first_outputs),
           .q = setup.take_rows(arena, tokens, spec->weight_on_input ? first_outputs : 0),
-          .dots = arena.take<float>(tokens * spec->top_k)};
+          .dots = arena.take<float>(tokens * spec->top_k * dot_parts_of(spec))};
 }
 
 // The columns of dz follow the weights' gradients, or else the weights, so that gate and up act as one
@@ -96,14 +100,16 @@ class Backward {
     return call_.gradients.x.given() || (spec_->weight_on_input && call_.gradients.topk_weights.given());
   }
 
-  // Leaves the product in the wide matrix, with thin·A added if there is an adapter.
-  void through_weights(const Rows& gradient, const WeightMatrices& weights, const Rows& thin,
-                       const TensorView& a) {
+  // Leaves the product in the wide matrix or, with a derivative, p in its own.
+  void through_weights(const Rows& gradient, const WeightMatrices& weights, ProductExtras extras) {
     used_.expanded = used_.expanded || !weights_.reads_in_place(weights);
-    weights_.multiply(gradient, weights, workspace_.wide);
-    if (a.given())
-      adapters_.widen(thin, ThinMatrices::of_a(a), workspace_.wide, weights.inputs,
+    const TensorView later = weights_.adds_adapters() ? TensorView{} : std::exchange(extras.a, {});
+    weights_.multiply(gradient, weights, extras,
+                      extras.derivative.dz != nullptr ? workspace_.p : workspace_.wide);
+    if (later.given()) {
+      adapters_.widen(extras.thin, ThinMatrices::of_a(later), workspace_.wide, weights.inputs,
                       AdapterProducts::Mode::add);
+    }
   }
 
   // d1, or f·d1 from q.
@@ -129,18 +135,25 @@ class Backward {
     Rows d2;
     if (adapters.down_a.given() && (needs_g || wanted.adapters.down_a.given()))
       d2 = adapters_.shrink(dy_, ThinMatrices::of_b(adapters.down_b), adapters.down_scale, workspace_.thin);
-    if (needs_g) {
-      through_weights(
-          dy_, {{call_.weights.down}, {.outputs_per_part = spec_->hidden}, spec_->inter, spec_->format}, d2,
-          adapters.down_a);
+    const WeightMatrices down{
+        {call_.weights.down}, {.outputs_per_part = spec_->hidden}, spec_->inter, spec_->format};
+    const SumTaps taps = setup_.taps(const_cast<void*>(call_.batch.saved));
+    const bool fuses = needs_g && spec_->activation.kind == Activation::Kind::swiglu &&
+                       !spec_->weight_on_input && weights_.takes_derivative(down);
+    if (fuses) {
+      through_weights(dy_, down,
+                      {d2, adapters.down_a, {workspace_.dz, workspace_.dots, order_.interleaved}, taps});
+      dot_parts_ = dot_parts_of(spec_);
+    } else if (needs_g) {
+      through_weights(dy_, down, {d2, adapters.down_a});
     }
-    if ((needs_g || needs_p) && call_.batch.tokens() > 0) {
+    if (!fuses && (needs_g || needs_p) && call_.batch.tokens() > 0) {
       differentiate_activation({.sorted = sorted_,
                                 .activation = spec_->activation,
                                 .type = x_.type,
                                 .weight_on_input = spec_->weight_on_input,
                                 .order = order_,
-                                .taps = setup_.taps(const_cast<void*>(call_.batch.saved)),
+                                .taps = taps,
                                 .g = needs_g ? workspace_.wide : nullptr,
                                 .p = needs_p ? workspace_.p : nullptr,
                                 .dz = needs_dz ? workspace_.dz : nullptr,
@@ -196,8 +209,8 @@ class Backward {
       const TensorView& a = call_.adapters.gate_up_a;
       if (a.given() && d1_.data == nullptr) d1_ = through_first_b(dz_);
       through_weights(
-          dz_, {first_parts(call_.weights.gate, call_.weights.up), order_, spec_->hidden, spec_->format}, d1_,
-          a);
+          dz_, {first_parts(call_.weights.gate, call_.weights.up), order_, spec_->hidden, spec_->format},
+          {d1_, a});
     }
     if (wanted.x.given()) {
       combine(setup_.combining(spec_->weight_on_input, true),
@@ -210,6 +223,7 @@ class Backward {
                                    .x = x_,
                                    .dy = dy_,
                                    .dots = workspace_.dots,
+                                   .dot_parts = dot_parts_,
                                    .u = spec_->weight_on_input ? workspace_.wide : nullptr,
                                    .bias = call_.weights.down.bias,
                                    .dw = wanted.topk_weights},
@@ -264,6 +278,7 @@ class Backward {
   Rows q_;
   // Set while the thin matrix holds it.
   Rows d1_;
+  int dot_parts_ = 1;
   const GemmKernel& gemm_;
   SortedSlots sorted_;
   WeightProducts weights_;

@@ -1,8 +1,10 @@
-// The inference kernels, with the first adapter's term made before them and the second one's added after.
+// The inference kernels. Where they can, they take the adapters as further inputs. Otherwise the first
+// adapter's term is made before them, and the second one's added after.
 
 #include "cuda/training/forward.h"
 
 #include "cuda/combine.h"
+#include "cuda/training/adapter_copy.h"
 #include "cuda/training/adapter_products.h"
 #include "cuda/training/sorting.h"
 
@@ -10,11 +12,12 @@ namespace moekit::cuda::training {
 namespace {
 
 // Only the adapters' kernels read these tiles, and they cut them shorter.
-constexpr int kTileRows = 64;
+constexpr int kTileRows = 256;
 
 struct Workspace {
   Sorting sorting;
   void* thin;  // t1, then t2
+  void* adapter;
   std::byte* terms;
   void* intermediate;
   // The executor's, and after it the second adapter's rows.
@@ -23,13 +26,98 @@ struct Workspace {
 
 Workspace lay_out(Arena& arena, const Setup& setup, const Executor& executor, std::int64_t tokens) {
   const LayerSpec& spec = setup.spec;
+  const bool extends = dynamic_cast<const GpuExecutor&>(executor).takes_extensions();
   const std::size_t row_bytes = tokens * spec->top_k * spec->hidden * size_of(spec.io_type());
   return {.sorting = Sorting(arena, spec, tokens),
           .thin = setup.take_rows(arena, tokens, padded_rank(setup.max_rank)),
-          .terms = setup.take_rows(arena, tokens, setup.taps(nullptr).stride),
+          .adapter = Extender::take_room(arena, spec, extends ? setup.max_rank : 0),
+          .terms = setup.take_rows(arena, tokens, extends ? 0 : setup.taps(nullptr).stride),
           .intermediate = setup.take_rows(arena, tokens, spec->inter),
           .shared = arena.take(std::max(executor.workspace_bytes(tokens), row_bytes))};
 }
+
+class AdaptedForward {
+ public:
+  AdaptedForward(const Setup& setup, const ForwardCall& call, const Workspace& workspace, void* stream)
+      : setup_(setup),
+        spec_(setup.spec),
+        call_(call),
+        adapters_(call.adapters),
+        executor_(dynamic_cast<const GpuExecutor&>(call.executor)),
+        workspace_(workspace),
+        stream_(stream),
+        sorted_(workspace.sorting.run(
+            Slots::of({spec_->first_expert, spec_->experts}, call.batch.topk_ids, call.batch.topk_weights),
+            {.tile_rows = kTileRows}, stream)),
+        products_(sorted_, setup.gemms.choose(call.batch.x).family != Family::simt, stream),
+        taps_{.sums = setup.taps(call.saved),
+              .intermediate = adapters_.down_a.given() ? workspace.intermediate : nullptr} {}
+
+  void run() { executor_.takes_extensions() ? run_extended() : run_with_terms(); }
+
+ private:
+  [[nodiscard]] Rows t1() const {
+    return products_.shrink(Rows::of_tokens(call_.batch.x), ThinMatrices::of_a(adapters_.gate_up_a),
+                            adapters_.gate_up_scale, workspace_.thin);
+  }
+  [[nodiscard]] Rows t2() const {
+    return products_.shrink({workspace_.intermediate, spec_.io_type(), spec_->inter, spec_->inter},
+                            ThinMatrices::of_a(adapters_.down_a), adapters_.down_scale, workspace_.thin);
+  }
+
+  void run_kernels() const {
+    executor_.run_tapped(call_.tactic, call_.weights, call_.batch, taps_, {workspace_.shared, stream_});
+  }
+
+  void run_extended() {
+    const Extender extender(sorted_, workspace_.adapter, stream_);
+    const ExpertWeights& weights = call_.weights;
+    taps_.half = Taps::Half::first;
+    if (adapters_.gate_up_a.given()) {
+      taps_.extension =
+          extender.extension(t1(), adapters_.gate_b, adapters_.up_b, layout_of(weights.gate, weights.up));
+    }
+    run_kernels();
+    taps_.half = Taps::Half::second;
+    taps_.extension = adapters_.down_a.given()
+                          ? extender.extension(t2(), {}, adapters_.down_b, layout_of({}, weights.down))
+                          : Extension{};
+    run_kernels();
+  }
+
+  void run_with_terms() {
+    const auto widen = [&](const Rows& thin, const TensorView& b, void* result, std::int64_t stride) {
+      products_.widen(thin, ThinMatrices::of_b(b), result, stride, AdapterProducts::Mode::overwrite);
+    };
+    if (adapters_.gate_up_a.given()) {
+      const Rows thin = t1();
+      SumTaps& sums = taps_.sums;
+      if (adapters_.gate_b.given()) widen(thin, adapters_.gate_b, workspace_.terms, sums.stride);
+      widen(thin, adapters_.up_b,
+            workspace_.terms + std::ptrdiff_t{sums.up_offset} * size_of(spec_.io_type()), sums.stride);
+      sums.adapter_terms = workspace_.terms;
+    }
+    run_kernels();
+    if (!adapters_.down_a.given()) return;
+
+    widen(t2(), adapters_.down_b, workspace_.shared, spec_->hidden);
+    Batch adding = call_.batch;
+    adding.addend = adding.y;
+    combine(setup_.combining(!spec_->weight_on_input, false), adding, sorted_.slots,
+            {workspace_.shared, sorted_.positions}, stream_);
+  }
+
+  const Setup& setup_;
+  const LayerSpec& spec_;
+  const ForwardCall& call_;
+  const Adapters& adapters_;
+  const GpuExecutor& executor_;
+  Workspace workspace_;
+  void* stream_;
+  SortedSlots sorted_;
+  AdapterProducts products_;
+  Taps taps_;
+};
 
 // y must have the bits of inference, so another kernel runs beforehand, only to save.
 void run_without_taps(const Setup& setup, const ForwardCall& call, const Execution& execution) {
@@ -61,42 +149,11 @@ std::size_t forward_workspace_bytes(const Setup& setup, const Executor& executor
 void run_forward(const Setup& setup, const ForwardCall& call, const Execution& execution) {
   const auto& executor = dynamic_cast<const GpuExecutor&>(call.executor);
   if (!executor.has_taps()) return run_without_taps(setup, call, execution);
-  const LayerSpec& spec = setup.spec;
-  const Adapters& adapters = call.adapters;
-  const Batch& batch = call.batch;
-  Taps taps{.sums = setup.taps(call.saved)};
-  if (!adapters.given()) return executor.run_tapped(call.tactic, call.weights, batch, taps, execution);
-
+  if (!call.adapters.given())
+    return executor.run_tapped(call.tactic, call.weights, call.batch, {.sums = setup.taps(call.saved)},
+                               execution);
   Arena arena(execution.workspace);
-  const Workspace workspace = lay_out(arena, setup, executor, batch.tokens());
-  const Slots slots = Slots::of({spec->first_expert, spec->experts}, batch.topk_ids, batch.topk_weights);
-  const SortedSlots sorted = workspace.sorting.run(slots, {.tile_rows = kTileRows}, execution.stream);
-  const AdapterProducts products(sorted, setup.gemms.choose(batch.x).family != Family::simt,
-                                 execution.stream);
-  constexpr auto kOverwrite = AdapterProducts::Mode::overwrite;
-  if (adapters.gate_up_a.given()) {
-    const Rows t1 = products.shrink(Rows::of_tokens(batch.x), ThinMatrices::of_a(adapters.gate_up_a),
-                                    adapters.gate_up_scale, workspace.thin);
-    if (adapters.gate_b.given())
-      products.widen(t1, ThinMatrices::of_b(adapters.gate_b), workspace.terms, taps.sums.stride, kOverwrite);
-    products.widen(t1, ThinMatrices::of_b(adapters.up_b),
-                   workspace.terms + std::ptrdiff_t{taps.sums.up_offset} * size_of(spec.io_type()),
-                   taps.sums.stride, kOverwrite);
-    taps.sums.adapter_terms = workspace.terms;
-  }
-  if (adapters.down_a.given()) taps.intermediate = workspace.intermediate;
-  Execution inner = execution;
-  inner.workspace = workspace.shared;
-  executor.run_tapped(call.tactic, call.weights, batch, taps, inner);
-  if (!adapters.down_a.given()) return;
-
-  const Rows t2 = products.shrink({workspace.intermediate, spec.io_type(), spec->inter, spec->inter},
-                                  ThinMatrices::of_a(adapters.down_a), adapters.down_scale, workspace.thin);
-  products.widen(t2, ThinMatrices::of_b(adapters.down_b), workspace.shared, spec->hidden, kOverwrite);
-  Batch adding = batch;
-  adding.addend = batch.y;
-  combine(setup.combining(!spec->weight_on_input, false), adding, slots, {workspace.shared, sorted.positions},
-          execution.stream);
+  AdaptedForward(setup, call, lay_out(arena, setup, executor, call.batch.tokens()), execution.stream).run();
 }
 
 }  // namespace moekit::cuda::training

@@ -1,36 +1,13 @@
 #include "cuda/training/slot_gradients.h"
 
 #include "cuda/launch.h"
-#include "cuda/training/vectors.cuh"
-#include "layer/activation_slopes.h"
+#include "cuda/training/slot_gradients.cuh"
 
 namespace moekit::cuda::training {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-
-// Writes the gradients of kCount outputs of each part, times `factor`, to their places in a row.
-template <int kCount>
-__device__ void store_parts(const ActivationGradient& work, void* matrix, std::int64_t row, int output,
-                            const float (&gate)[kCount], const float (&up)[kCount], float factor) {
-  const PartOrder& order = work.order;
-  const std::int64_t start = row * order.outputs() + order.place_of(0, output);
-  const auto store = [&](std::int64_t place, auto value_at) {
-    float values[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = factor * value_at(i);
-    store_floats(matrix, work.type, place, values);
-  };
-  if (order.interleaved) {
-    const auto woven = [&](int i) { return i % 2 == 0 ? gate[i / 2] : up[i / 2]; };
-    store(start, woven);
-    store(start + kCount, [&](int i) { return woven(kCount + i); });
-  } else {
-    if (order.parts == 2) store(start, [&](int i) { return gate[i]; });
-    store(start + (order.parts - 1) * order.outputs_per_part, [&](int i) { return up[i]; });
-  }
-}
 
 // A warp takes one row. SwiGLU has a kernel of its own, which needs fewer registers.
 template <int kCount, bool kSwiglu>
@@ -48,29 +25,17 @@ __global__ void __launch_bounds__(kThreads)
   float dot = 0;
 #pragma unroll 1
   for (int output = threadIdx.x % kWarpSize * kCount; output < inter; output += kWarpSize * kCount) {
-    float gate[kCount];
-    float up[kCount];
-    float g[kCount] = {};
-    load_floats(work.taps.saved, work.type, row * work.taps.stride + output, gate);
-    load_floats(work.taps.saved, work.type, row * work.taps.stride + work.taps.up_offset + output, up);
-    if (work.g != nullptr) load_floats(work.g, work.type, row * inter + output, g);
-    float p[kCount];
-    with_slopes(kSwiglu ? Activation{} : work.activation, [&](auto slopes_at) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const ActivationSlopes slopes = slopes_at(gate[i], up[i]);
-        dot = fmaf(g[i], slopes.value, dot);
-        p[i] = output_weight * slopes.value;
-        gate[i] = output_weight * g[i] * slopes.gate;
-        up[i] = output_weight * g[i] * slopes.up;
-      }
-    });
-    if (work.p != nullptr) store_floats(work.p, work.type, row * inter + output, p);
-    if (work.dz != nullptr) store_parts(work, work.dz, row, output, gate, up, 1);
-    if (work.q != nullptr) store_parts(work, work.q, row, output, gate, up, weight);
+    SlotValues<kCount> values;
+    load_floats(work.taps.saved, work.type, row * work.taps.stride + output, values.gate);
+    load_floats(work.taps.saved, work.type, row * work.taps.stride + work.taps.up_offset + output, values.up);
+    if (work.g != nullptr) load_floats(work.g, work.type, row * inter + output, values.g);
+    dot = values.differentiate(kSwiglu ? Activation{} : work.activation, output_weight, dot);
+    if (work.p != nullptr) store_floats(work.p, work.type, row * inter + output, values.p);
+    if (work.dz != nullptr) values.store_parts(work.dz, work.type, work.order, row, output, 1);
+    if (work.q != nullptr) values.store_parts(work.q, work.type, work.order, row, output, weight);
   }
-  dot = sum_over_warp(dot);
-  if (work.dots != nullptr && threadIdx.x % kWarpSize == 0) work.dots[slot] = dot;
+  dot = sum_over_lanes(dot);
+  if (work.dots != nullptr && threadIdx.x % kWarpSize == 0) work.dots[row] = dot;
 }
 
 // A row of a matrix, or of a bias, whose elements may lie apart.
@@ -92,7 +57,7 @@ __device__ float dot_over_warp(Line a, Line b, DType type, int width) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sum = fmaf(from_a[i], from_b[i], sum);
   }
-  return sum_over_warp(sum);
+  return sum_over_lanes(sum);
 }
 
 // A warp takes one token, and lane j its slot j.
@@ -106,7 +71,12 @@ __global__ void __launch_bounds__(kThreads) routing_kernel(const __grid_constant
   const int slot = token * slots.top_k + lane;
   const bool live = lane < slots.top_k && slots.expert_of(slot) >= 0;
   const bool identity = lane < slots.top_k && slots.place_in(work.identity_ids, slot) >= 0;
-  float sum = live && work.u == nullptr ? work.dots[slot] : 0;
+  float sum = 0;
+  if (live && work.u == nullptr) {
+    const float* dots = work.dots + std::int64_t{work.sorted.positions[slot]} * work.dot_parts;
+#pragma unroll 4
+    for (int part = 0; part < work.dot_parts; ++part) sum += dots[part];
+  }
 
   const Rows& x = work.x;
   unsigned waiting =

@@ -20,7 +20,7 @@ struct ActivationGradient {
   void* p;
   void* dz;
   void* q;
-  // For each slot, ⟨g, act(saved)⟩.
+  // For each row, ⟨g, act(saved)⟩.
   float* dots;
 };
 
@@ -32,7 +32,9 @@ struct RoutingGradient {
   IdRange identity_ids;
   Rows x;
   Rows dy;
+  // [sorted rows, dot_parts]
   const float* dots;
+  int dot_parts;
   const void* u;
   TensorView bias;
   MutableTensorView dw;

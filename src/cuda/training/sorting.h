@@ -10,20 +10,12 @@ namespace moekit::cuda::training {
 // Room for the sort of one call. It is stable, so every call with the same ids gets the same rows.
 class Sorting {
  public:
-  Sorting(Arena& arena, const LayerSpec& spec, std::int64_t tokens) {
-    const std::int64_t slots = tokens * spec->top_k;
-    sorted_.tiles = {.tiles = arena.take<TokenTile>(most_token_tiles(spec->experts, slots, kTileRowStep)),
-                     .count = arena.take<int>(1),
-                     .slots = arena.take<int>(slots)};
-    sorted_.offsets = arena.take<int>(spec->experts + 1);
-    sorted_.positions = arena.take<int>(slots);
-    scratch_ = arena.take<int>(sort_scratch_ints(spec->experts, slots));
-  }
+  Sorting(Arena& arena, const LayerSpec& spec, std::int64_t tokens)
+      : workspace_(SortWorkspace::take(arena, spec->experts, tokens * spec->top_k)),
+        offsets_(arena.take<int>(spec->experts + 1)) {}
 
   [[nodiscard]] SortedSlots run(const Slots& slots, const GpuExecutor::Tiling& tiling, void* stream) const {
-    SortedSlots sorted = sorted_;
-    sorted.slots = slots;
-    sorted.tile_rows = tiling.tile_rows;
+    SortedSlots sorted{slots, workspace_.tiles, offsets_, workspace_.positions, tiling.tile_rows};
     sorted.tiles.capacity = most_token_tiles(sorted.experts(), slots.count, tiling.tile_rows);
     sort_slots(slots,
                {.offsets = sorted.offsets,
@@ -31,13 +23,13 @@ class Sorting {
                 .rows = sorted.tiles,
                 .tile_rows = tiling.tile_rows,
                 .tile_step = tiling.tile_step},
-               scratch_, stream);
+               workspace_.scratch, stream);
     return sorted;
   }
 
  private:
-  SortedSlots sorted_;
-  int* scratch_;
+  SortWorkspace workspace_;
+  int* offsets_;
 };
 
 }  // namespace moekit::cuda::training

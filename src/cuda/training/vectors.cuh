@@ -40,10 +40,11 @@ __device__ inline float routing_weight(const Slots& slots, int slot) {
   return load_float(slots.weights, slots.weights_type, slots.index_of(slot, slots.weights_stride));
 }
 
-// Every lane gets the sum.
-__device__ inline float sum_over_warp(float value) {
+// Over each aligned run of kLanes lanes, which all get the sum.
+template <int kLanes = kWarpSize>
+__device__ float sum_over_lanes(float value) {
 #pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
+  for (int distance = kLanes / 2; distance > 0; distance /= 2)
     value += __shfl_xor_sync(kWholeWarp, value, distance);
   return value;
 }

@@ -25,7 +25,8 @@ bool runs_along_inputs(const Projection& projection) {
 
 }  // namespace
 
-WeightProducts::Workspace WeightProducts::lay_out(Arena& arena, const LayerSpec& spec, std::int64_t tokens) {
+WeightProducts::Workspace WeightProducts::lay_out(Arena& arena, const LayerSpec& spec, std::int64_t tokens,
+                                                  int max_rank) {
   const std::int64_t expert_bytes =
       std::int64_t{spec->hidden} * spec->inter * (spec->activation.gated() ? 2 : 1) * size_of(spec.io_type());
   const std::int64_t budget = is_quantized(spec->format) ? kQuantizedBudget : kPlainBudget;
@@ -34,7 +35,8 @@ WeightProducts::Workspace WeightProducts::lay_out(Arena& arena, const LayerSpec&
                         most_token_tiles(spec->experts, tokens * spec->top_k, kTileRowStep)),
                     .count = arena.take<int>(1)},
           .expanded = arena.take(experts * expert_bytes),
-          .experts = experts};
+          .experts = experts,
+          .adapter = Extender::take_room(arena, spec, max_rank)};
 }
 
 bool WeightProducts::reads_in_place(const WeightMatrices& weights) const {
@@ -44,9 +46,37 @@ bool WeightProducts::reads_in_place(const WeightMatrices& weights) const {
          (kernel_.family == Family::simt || layout_of({}, {matrices}) != WeightLayout::irregular);
 }
 
-void WeightProducts::multiply(const Rows& gradient, const WeightMatrices& weights, void* result) const {
+WeightLayout WeightProducts::layout_for(const WeightMatrices& weights) const {
+  return reads_in_place(weights) ? layout_of({}, {whole(weights).transposed(1, 2)}) : WeightLayout::columns;
+}
+
+void WeightProducts::multiply(const Rows& gradient, const WeightMatrices& weights,
+                              const ProductExtras& extras, void* result) const {
   if (sorted_.slots.count == 0) return;
-  if (reads_in_place(weights)) return multiply_plain(gradient, whole(weights), sorted_.tiles, result);
+  LayerGemms work{.slots = sorted_.slots, .tiles = sorted_.tiles, .derivative = extras.derivative};
+  Gemm& gemm = work.gemms[1];
+  gemm = {.layout = layout_for(weights),
+          .format = format_of(gradient.type),
+          .depth = gradient.width,
+          .width = weights.inputs,
+          .input = gradient.data,
+          .input_stride = gradient.stride,
+          .input_type = gradient.type,
+          .input_row = gradient.by_token ? InputRow::token : InputRow::sorted,
+          .output = result,
+          .output_stride = weights.inputs,
+          .output_type = gradient.type,
+          .taps = extras.taps};
+  if (extras.a.given()) {
+    work.extension = Extender(sorted_, workspace_.adapter, stream_)
+                         .extension(extras.thin, {}, extras.a.transposed(1, 2), gemm.layout);
+  }
+  const auto multiply_by = [&](const TensorView& matrices) {
+    gemm.up = Matrices::of({matrices.transposed(1, 2)});
+    gemm.experts = static_cast<int>(matrices.shape[0]);
+    kernel_.executor->multiply(kernel_.tactic, *kernel_.typical_weights, work, stream_);
+  };
+  if (reads_in_place(weights)) return multiply_by(whole(weights));
 
   const int experts = sorted_.experts();
   const int group = ceil_div(experts, ceil_div(experts, workspace_.experts));
@@ -61,33 +91,17 @@ void WeightProducts::multiply(const Rows& gradient, const WeightMatrices& weight
       .first_expert = 0,
       .result = {},
       .tiles = {workspace_.tiles.tiles, workspace_.tiles.count, sorted_.tiles.slots, sorted_.tiles.capacity}};
+  work.tiles = expansion.tiles;
   for (; expansion.first_expert < experts; expansion.first_expert += group) {
     const int count = std::min(group, experts - expansion.first_expert);
     expansion.result = {workspace_.expanded, gradient.type, {count, weights.order.outputs(), weights.inputs}};
     expand(expansion, stream_);
-    multiply_plain(gradient, expansion.result, expansion.tiles, result);
+    multiply_by(expansion.result);
+    if (!extras.a.given()) continue;
+    // The tiles number each group's experts from 0.
+    Matrices& adapter = work.extension.up;
+    adapter.weight = static_cast<const std::uint16_t*>(adapter.weight) + count * adapter.expert_stride;
   }
-}
-
-void WeightProducts::multiply_plain(const Rows& gradient, const TensorView& matrices, const TokenTiles& tiles,
-                                    void* result) const {
-  const Projection transposed{matrices.transposed(1, 2)};
-  const auto width = static_cast<int>(matrices.shape[2]);
-  LayerGemms work{.slots = sorted_.slots, .tiles = tiles};
-  work.gemms[1] = {.up = Matrices::of(transposed),
-                   .layout = layout_of({}, transposed),
-                   .format = format_of(gradient.type),
-                   .experts = static_cast<int>(matrices.shape[0]),
-                   .depth = gradient.width,
-                   .width = width,
-                   .input = gradient.data,
-                   .input_stride = gradient.stride,
-                   .input_type = gradient.type,
-                   .input_row = gradient.by_token ? InputRow::token : InputRow::sorted,
-                   .output = result,
-                   .output_stride = width,
-                   .output_type = gradient.type};
-  kernel_.executor->multiply(kernel_.tactic, *kernel_.typical_weights, work, stream_);
 }
 
 }  // namespace moekit::cuda::training
