@@ -158,9 +158,9 @@ def test_an_fp8_model_that_is_loaded_already(device, tmp_path, monkeypatch, laye
     assert ["fp8 weights" in layer for layer in layers_run] == [True] * 3
 
 
-def write_gpt_oss(folder, not_converted=()):
+def write_gpt_oss(folder, not_converted=(), **overrides):
     """Writes an MXFP4 checkpoint, and returns the plain model that it stands for."""
-    model = tiny_model("gpt_oss", intermediate_size=96)
+    model = tiny_model("gpt_oss", intermediate_size=96, **overrides)
     model.save_pretrained(folder)
     stored = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for name, weight in model.state_dict().items():
