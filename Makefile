@@ -1,7 +1,8 @@
-# make run     builds build/moekit, then times and checks a real model's layer on the best device here
-# make test    builds everything and runs the tests
-# make lint    checks the format, then runs clang-tidy, ruff and mypy
-# make format  rewrites the sources in the project's format
+# make run        builds build/moekit, then times and checks a real model's layer on the best device here
+# make test       builds everything and runs the tests
+# make test-vllm  tests the vLLM plugin, in an environment of its own, .venv-vllm
+# make lint       checks the format, then runs clang-tidy, ruff and mypy
+# make format     rewrites the sources in the project's format
 #
 # Each installs what it lacks: Debian or Ubuntu packages, and Python packages in .venv.
 
@@ -13,7 +14,7 @@ VENV ?= .venv
 PYTHON := $(abspath $(VENV))/bin/python
 
 .NOTPARALLEL:
-.PHONY: program run build test lint format clean test-tools lint-tools
+.PHONY: program run build test test-vllm lint format clean test-tools lint-tools
 
 program:
 	@bash scripts/install_packages.sh program
@@ -30,6 +31,10 @@ build: test-tools
 test: build
 	ctest --test-dir build --output-on-failure
 	PYTHONPATH="$(CURDIR)/build/python" "$(PYTHON)" -m pytest
+
+test-vllm: build
+	"$(PYTHON)" scripts/make_vllm_venv.py .venv-vllm
+	PYTHONPATH="$(CURDIR)/build/python" .venv-vllm/bin/python -m pytest tests/python/test_vllm_*.py
 
 lint: build lint-tools
 	bash scripts/lint.sh check "$(PYTHON)"
