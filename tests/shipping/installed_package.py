@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import entry_points, version
 from pathlib import Path
 
 import moekit
@@ -79,6 +79,10 @@ def check_a_missing_extra_is_named():
     result = subprocess.run(arguments, capture_output=True, text=True)
     assert result.returncode == 2
     assert "'transformers'; moekit's `train` extra" in result.stderr
+
+
+def check_vllm_would_find_the_plugin():
+    assert callable(entry_points(group="vllm.general_plugins")["moekit"].load())
 
 
 if __name__ == "__main__":
