@@ -7,11 +7,14 @@
 namespace moekit {
 namespace {
 
-#ifdef __aarch64__
-using Half = __fp16;
+// Clang 14 has no _Float16 on x86-64, and takes __fp16 there only as a member.
+struct Half {
+#if defined(__aarch64__) || defined(__clang__)
+  __fp16 value;
 #else
-using Half = _Float16;
+  _Float16 value;
 #endif
+};
 
 // Memory-mapped tensors need not be aligned.
 template <typename T>
@@ -36,7 +39,7 @@ std::uint16_t round_to_bf16(float value) {
 
 float load_float(const void* data, DType type, std::int64_t index) {
   if (type == DType::bf16) return std::bit_cast<float>(std::uint32_t{load<std::uint16_t>(data, index)} << 16);
-  if (type == DType::fp16) return static_cast<float>(load<Half>(data, index));
+  if (type == DType::fp16) return static_cast<float>(load<Half>(data, index).value);
   return load<float>(data, index);
 }
 
@@ -44,7 +47,7 @@ void store_float(void* data, DType type, std::int64_t index, float value) {
   if (type == DType::bf16) {
     store(data, index, round_to_bf16(value));
   } else if (type == DType::fp16) {
-    store(data, index, static_cast<Half>(value));
+    store(data, index, Half{static_cast<decltype(Half::value)>(value)});
   } else {
     store(data, index, value);
   }
