@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "layer/fail.h"
-#include "layer/integer.h"
 
 namespace moekit::cpu {
 namespace {
@@ -13,8 +12,11 @@ class HostMemory final : public Memory {
  public:
   [[nodiscard]] void* allocate(int /*index*/, std::size_t bytes) const override {
     constexpr std::size_t kAlignment = 256;
-    void* data = std::aligned_alloc(kAlignment, round_up(bytes, kAlignment));
-    if (data == nullptr) fail<DeviceError>("out of host memory: could not allocate {} bytes", bytes);
+    // Unlike aligned_alloc, this takes the exact size, so ASan sees the first byte past the end.
+    void* data = nullptr;
+    if (posix_memalign(&data, kAlignment, bytes) != 0) {
+      fail<DeviceError>("out of host memory: could not allocate {} bytes", bytes);
+    }
     return data;
   }
   void release(int /*index*/, void* data) const noexcept override { std::free(data); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 
 #include "cpu/tasks.h"
 #include "layer/scalar.h"
@@ -67,6 +68,8 @@ Range for_each_block(const Job& job, std::int64_t expert, int threads, const Act
   const int band = ceil_div(kBand, job.block_rows());
   const bool large = std::int64_t{job.outputs()} * job.inputs() >= kWeightsWorthThreads;
   Range whole;
+  // An `omp critical` would be one lock for all callers, and crashes LLVM 14's OpenMP under TSan.
+  std::mutex whole_mutex;
 #pragma omp parallel num_threads(threads) if (large)
   {
     Range own;
@@ -78,7 +81,7 @@ Range for_each_block(const Job& job, std::int64_t expert, int threads, const Act
         }
       }
     }
-#pragma omp critical
+    const std::scoped_lock lock(whole_mutex);
     whole.merge(own);
   }
   return whole;
