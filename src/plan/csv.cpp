@@ -10,6 +10,7 @@
 #include <cmath>
 #include <fstream>
 #include <limits>
+#include <memory>
 #include <system_error>
 #include <tuple>
 #include <utility>
@@ -22,6 +23,10 @@ namespace {
 using Fields = std::vector<std::string>;
 
 constexpr std::size_t kMaxShownBytes = 60;
+// Each delimiter is tried on this much of a file.
+constexpr std::size_t kHeaderSearchBytes = 1 << 20;
+// Every row keeps a copy of the names of the columns that moekit does not know.
+constexpr std::size_t kMaxColumnNameBytes = 256;
 
 // With plain spaces for no-break ones, and none at either end.
 std::string trimmed(std::string_view field) {
@@ -54,39 +59,90 @@ bool looks_grouped(std::string_view text, char separator) {
   return at >= 1 && at <= 3 && text.size() == at + 4 && text.front() != '0';
 }
 
+// Calls `reader.field(text)` and `reader.end_row()`, and stops soon after `reader.too_large()`. Returns
+// whether the quotation marks that it saw are in place.
+template <typename Reader>
+bool scan(std::string_view text, char delimiter, Reader& reader) {
+  struct State {
+    Reader* reader;
+    int last_terminator = 0;
+  } state{&reader};
+  const auto on_field = [](void* data, std::size_t size, void* opaque) {
+    auto& current = *static_cast<State*>(opaque);
+    current.last_terminator = 0;
+    current.reader->field({static_cast<const char*>(data), size});
+  };
+  const auto on_row = [](int terminator, void* opaque) {
+    auto& current = *static_cast<State*>(opaque);
+    if (std::exchange(current.last_terminator, terminator) != '\r' || terminator != '\n')
+      current.reader->end_row();
+  };
+  constexpr std::size_t kBlockBytes = 1 << 16;
+  csv_parser parser{};
+  csv_init(&parser, CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL);
+  const std::unique_ptr<csv_parser, void (*)(csv_parser*)> cleanup(&parser, csv_free);
+  csv_set_delim(&parser, delimiter);
+  csv_set_blk_size(&parser, std::max(kBlockBytes, text.size() / 8));
+  for (std::size_t start = 0; start < text.size(); start += kBlockBytes) {
+    const std::string_view block = text.substr(start, kBlockBytes);
+    if (csv_parse(&parser, block.data(), block.size(), on_field, on_row, &state) != block.size())
+      return false;
+    if (reader.too_large()) return true;
+  }
+  return csv_fini(&parser, on_field, on_row, &state) == 0;
+}
+
+class Counter {
+ public:
+  void field(std::string_view /*text*/) {
+    ++fields_;
+    columns_ = std::max(columns_, ++column_);
+  }
+  void end_row() {
+    ++rows_;
+    column_ = 0;
+  }
+  [[nodiscard]] bool too_large() const {
+    return rows_ > kMaxCsvRows || columns_ > kMaxCsvColumns || fields_ > kMaxCsvFields;
+  }
+
+ private:
+  std::size_t rows_ = 0;
+  std::size_t column_ = 0;
+  std::size_t columns_ = 0;
+  std::size_t fields_ = 0;
+};
+
 struct Records {
   std::vector<Fields> rows = {{}};
-  int last_terminator = 0;
-  bool too_large = false;
+  Counter counter;
   bool well_quoted = true;
+
+  void field(std::string_view text) {
+    counter.field(text);
+    if (too_large()) return;
+    std::string& added = rows.back().emplace_back(trimmed(text));
+    if (added.starts_with('\'') && looks_like_formula(added)) added.erase(0, 1);
+  }
+  void end_row() {
+    counter.end_row();
+    if (!too_large()) rows.emplace_back();
+  }
+  [[nodiscard]] bool too_large() const { return counter.too_large(); }
 };
 
 Records split(std::string_view text, char delimiter) {
-  const auto on_field = [](void* data, std::size_t size, void* state) {
-    auto& records = *static_cast<Records*>(state);
-    records.last_terminator = 0;
-    records.too_large = records.too_large || records.rows.back().size() >= kMaxCsvColumns;
-    if (records.too_large) return;
-    std::string field = trimmed({static_cast<const char*>(data), size});
-    if (field.starts_with('\'') && looks_like_formula(field)) field.erase(0, 1);
-    records.rows.back().push_back(std::move(field));
-  };
-  const auto on_row = [](int terminator, void* state) {
-    auto& records = *static_cast<Records*>(state);
-    if (std::exchange(records.last_terminator, terminator) == '\r' && terminator == '\n') return;
-    records.too_large = records.too_large || records.rows.size() > kMaxCsvRows;
-    if (!records.too_large) records.rows.emplace_back();
-  };
   Records records;
-  csv_parser parser{};
-  csv_init(&parser, CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL);
-  csv_set_delim(&parser, delimiter);
-  csv_set_blk_size(&parser, 1 << 16);
-  records.well_quoted =
-      csv_parse(&parser, text.data(), text.size(), on_field, on_row, &records) == text.size() &&
-      csv_fini(&parser, on_field, on_row, &records) == 0;
-  csv_free(&parser);
+  records.well_quoted = scan(text, delimiter, records);
   return records;
+}
+
+[[noreturn]] void refuse_counts(std::string_view name) {
+  fail("{} has more than {} rows, {} columns or {} fields", name, kMaxCsvRows, kMaxCsvColumns, kMaxCsvFields);
+}
+
+void require_size(std::string_view name, std::string_view text) {
+  if (text.size() > kMaxCsvBytes) fail("{} is larger than {} MiB", name, kMaxCsvBytes >> 20);
 }
 
 bool is_blank(std::span<const std::string> fields) {
@@ -182,13 +238,16 @@ Csv::Csv(std::string name, std::string_view text, std::span<const std::string_vi
   bool too_large = false;
   for (const char delimiter : {',', ';', '\t'}) {
     delimiter_ = delimiter;
-    records = split(text, delimiter);
-    too_large = too_large || records.too_large;
+    records = split(text.substr(0, kHeaderSearchBytes), delimiter);
+    too_large = too_large || records.too_large();
     header = std::ranges::find_if(records.rows, is_header);
     if (header != records.rows.end()) break;
   }
-  if (header == records.rows.end() ? too_large : records.too_large) {
-    fail("{} has more than {} rows or {} columns", name_, kMaxCsvRows, kMaxCsvColumns);
+  if (header == records.rows.end() ? too_large : records.too_large()) refuse_counts(name_);
+  if (header != records.rows.end() && text.size() > kHeaderSearchBytes) {
+    require_csv_limits(name_, text, delimiter_);
+    records = split(text, delimiter_);
+    header = std::ranges::find_if(records.rows, is_header);
   }
   if (header == records.rows.end()) {
     fail("{} has no header: no row of fields, separated by commas, semicolons or tabs, has the column {}",
@@ -200,6 +259,9 @@ Csv::Csv(std::string name, std::string_view text, std::span<const std::string_vi
   header_ = *header;
   while (header_.back().empty()) header_.pop_back();
   for (std::size_t index = 0; index < header_.size(); ++index) {
+    if (header_[index].size() > kMaxColumnNameBytes) {
+      fail("{}: the name of column {} is longer than {} bytes", name_, index + 1, kMaxColumnNameBytes);
+    }
     if (!header_[index].empty() && index_of(header_[index]) != index) {
       fail("{} has the column {} twice", name_, header_[index]);
     }
@@ -227,6 +289,13 @@ void Csv::require(std::span<const std::string_view> columns) const {
   }
 }
 
+void require_csv_limits(std::string_view name, std::string_view text, char delimiter) {
+  require_size(name, text);
+  Counter counter;
+  scan(text, delimiter, counter);
+  if (counter.too_large()) refuse_counts(name);
+}
+
 std::string read_csv_text(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   std::string text;
@@ -234,7 +303,7 @@ std::string read_csv_text(const std::string& path) {
   while (file) {
     file.read(block.data(), block.size());
     text.append(block.data(), file.gcount());
-    if (text.size() > kMaxCsvBytes) fail("{} is larger than {} MiB", path, kMaxCsvBytes >> 20);
+    require_size(path, text);
   }
   if (!file.eof()) fail("cannot read {}: {}", path, std::generic_category().message(errno));
   return text;

@@ -13,6 +13,8 @@ namespace moekit {
 inline constexpr std::size_t kMaxCsvBytes = 64 << 20;
 inline constexpr std::size_t kMaxCsvRows = 250'000;
 inline constexpr std::size_t kMaxCsvColumns = 256;
+// A field takes 32 bytes in memory, though it may be just a comma in the file.
+inline constexpr std::size_t kMaxCsvFields = 10'000'000;
 
 class Csv;
 
@@ -66,6 +68,9 @@ class Csv {
 
 // Whether two names are the same but for case, spaces, hyphens and underscores.
 bool same_column(std::string_view left, std::string_view right);
+
+// Throws, naming `name`, if the text passes a limit above. It keeps no field, and stops at the limit.
+void require_csv_limits(std::string_view name, std::string_view text, char delimiter = ',');
 
 // Up to kMaxCsvBytes, from a file or a pipe.
 std::string read_csv_text(const std::string& path);

@@ -27,33 +27,48 @@ std::vector<std::string> table_columns() {
   return columns;
 }
 
-std::string lower_case(std::string_view text, std::string_view fallback) {
-  std::string lower(text.empty() ? fallback : text);
+std::string lower_case(std::string lower) {
   for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return lower;
 }
 
-// Parameters may come in any order and spelling.
-std::string canonical_activation(const std::string& text) {
-  try {
-    return Activation::parse(text).name();
-  } catch (const InvalidInput&) {
-    return text;
+DType parse_io_type(std::string_view name) {
+  for (const DType type : {DType::bf16, DType::fp16, DType::fp32}) {
+    if (name == name_of(type)) return type;
   }
+  fail("the type of x and y must be fp32, fp16 or bf16, got '{}'", name);
+}
+
+// Names may come in any case, and parameters in any order. Unknown ones stay as they are, whoever wrote them.
+LayerKey canonical(LayerKey layer) {
+  const auto respell = [](std::string& name, auto spelling_of) {
+    try {
+      name = spelling_of(lower_case(name));
+    } catch (const InvalidInput&) {
+    }
+  };
+  respell(layer.format, [](std::string_view name) { return name_of(parse_format(name)); });
+  respell(layer.input_format, [](std::string_view name) { return name_of(parse_input_format(name)); });
+  respell(layer.io_type, [](std::string_view name) { return name_of(parse_io_type(name)); });
+  respell(layer.activation, [](std::string_view name) { return Activation::parse(name).name(); });
+  return layer;
 }
 
 LayerKey layer_of(const CsvRow& row) {
   const int experts = row.integer("experts");
-  const std::string format = lower_case(row.text("format"), "bf16");
+  const auto text_or = [&](std::string_view column, std::string_view absent) {
+    return std::string(row.text(column).empty() ? absent : row.text(column));
+  };
+  const std::string format = lower_case(text_or("format", "bf16"));
   return {.experts = experts,
           .total_experts = row.integer("total_experts", experts),
           .top_k = row.integer("top_k"),
           .hidden = row.integer("hidden"),
           .inter = row.integer("inter"),
-          .format = format,
-          .input_format = lower_case(row.text("input_format"), "plain"),
-          .io_type = lower_case(row.text("io_type"), format == "fp32" || format == "fp16" ? format : "bf16"),
-          .activation = canonical_activation(lower_case(row.text("activation"), "swiglu")),
+          .format = text_or("format", "bf16"),
+          .input_format = text_or("input_format", "plain"),
+          .io_type = text_or("io_type", format == "fp32" || format == "fp16" ? format : "bf16"),
+          .activation = text_or("activation", "swiglu"),
           .weight_on_input = row.flag("weight_on_input", false)};
 }
 
@@ -79,13 +94,6 @@ bool lists(std::span<const std::string> columns, std::string_view name) {
 }
 
 std::string field_of(std::optional<double> value) { return value ? fmt::format("{}", *value) : ""; }
-
-DType parse_io_type(std::string_view name) {
-  for (const DType type : {DType::bf16, DType::fp16, DType::fp32}) {
-    if (name == name_of(type)) return type;
-  }
-  fail("the type of x and y must be fp32, fp16 or bf16, got '{}'", name);
-}
 
 }  // namespace
 
@@ -140,6 +148,7 @@ Table parse_table(const std::string& name, std::string_view text) {
 
   for (const CsvRow& source : csv.rows()) {
     TableRow& row = table.rows.emplace_back(table.from_aiter ? aiter::row_of(source) : row_of(source));
+    row.key.layer = canonical(std::move(row.key.layer));
     row.place = source.place();
     for (const std::string& column : others) row.other_fields.emplace_back(column, source.text(column));
   }
@@ -194,6 +203,8 @@ std::string table_text(std::span<const TableRow> rows) {
     }
     text += csv_line(fields);
   }
+  // A table that cannot be read again must not replace one that can.
+  require_csv_limits("the resulting table", text);
   return text;
 }
 
@@ -204,7 +215,7 @@ std::vector<ListedShape> read_shapes(const std::string& path) {
   const std::string_view tokens = from_aiter ? "token" : "tokens";
   std::vector<ListedShape> shapes;
   for (const CsvRow& row : csv.rows()) {
-    shapes.push_back({from_aiter ? aiter::layer_of(row) : layer_of(row),
+    shapes.push_back({canonical(from_aiter ? aiter::layer_of(row) : layer_of(row)),
                       row.text(tokens).empty() ? std::nullopt : std::optional(row.integer(tokens)),
                       row.place()});
   }

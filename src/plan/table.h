@@ -87,6 +87,7 @@ struct Table {
 // Reads a table of moekit's, or a tuned one of AITER's. Throws InvalidInput.
 Table parse_table(const std::string& name, std::string_view text);
 Table read_table(const std::string& path);
+// Throws InvalidInput if the result would be too large to read.
 std::string table_text(std::span<const TableRow> rows);
 
 // The columns of a TableKey, for other files that name one.

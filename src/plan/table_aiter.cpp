@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "layer/fail.h"
+
 namespace moekit::aiter {
 namespace {
 
@@ -50,7 +52,9 @@ constexpr std::array kActivations = {
 // Without its prefix, such as "torch.".
 std::string_view name_in(const CsvRow& row, std::string_view column) {
   const std::string_view text = row.required_text(column);
-  return text.substr(text.find('.') + 1);
+  const std::string_view name = text.substr(text.find('.') + 1);
+  if (name.empty() || name.starts_with(' ')) fail("{}: {} has no name after its prefix", row.place(), column);
+  return name;
 }
 
 std::optional<std::string> float_type(std::string_view type) {

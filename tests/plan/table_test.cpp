@@ -112,6 +112,38 @@ TEST(Table, ReadsAitersTunedRows) {
   EXPECT_EQ(why_stale(rows[2]), "its time, -1, marks a failure");
 }
 
+TEST(Table, AitersUnknownNamesSurviveBeingWrittenAndRead) {
+  const std::string header =
+      "cu_num,token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,q_type,use_g1u1,"
+      "doweight_stage1,kernelName1,kernelName2,us\n";
+  const auto table = [&](const std::string& names) {
+    return parse_table("t", header + "304,1,256,128,8,2," + names + ",1,0,a,b,5\n").rows;
+  };
+  const std::vector<TableRow> rows = table("Type.Mish,torch.BF16,torch.int8,torch.fnuz,Type.per_Token");
+  EXPECT_THAT(key_fields(rows.at(0).key),
+              testing::IsSupersetOf({"gated Mish", "bf16", "int8 per_Token", "fnuz per_Token"}));
+  EXPECT_TRUE(parse_table("t", table_text(rows)).rows.at(0).key == rows.at(0).key);
+  for (const char* names : {"Silu,torch.,int8,int8,No", "Silu,torch. x,int8,int8,No"}) {
+    EXPECT_TRUE(refuses([&] { table(names); }, "t:2: dtype has no name after its prefix"));
+  }
+}
+
+TEST(Table, NoneIsWrittenThatCouldNotBeRead) {
+  TableRow row = local_row("cpu.strided", 1);
+  for (int column = 0; column < 240; ++column) row.other_fields.emplace_back(std::to_string(column), "");
+  EXPECT_TRUE(refuses([&] { table_text({&row, 1}); }, "the resulting table has more than"));
+}
+
+TEST(Table, ALongFileIsReadToItsEnd) {
+  const std::string row = "1,GPU,8,2,64,64,bf16,swiglu,1,a.b," + std::string(1000, 'k') + ",5,0\r\n";
+  std::string text = kHeader;
+  for (int count = 0; count < 1100; ++count) text += row;
+  const std::vector<TableRow> rows = parse_table("t", text).rows;
+  ASSERT_EQ(rows.size(), 1100);
+  EXPECT_EQ(rows.back().place, "t:1101");
+  for (const TableRow& read : rows) ASSERT_EQ(read.second.kernel.size(), 1000);
+}
+
 TEST(Table, TokensRoundUpToABucket) {
   const std::pair<std::int64_t, int> cases[] = {{0, 1},   {1, 1},    {2, 2},         {3, 4},
                                                 {64, 64}, {65, 128}, {32768, 32768}, {1LL << 40, 32768}};
