@@ -205,16 +205,15 @@ Run parse_run(const JsonField& json) {
           .method = plain_values_of(json["method"]),
           .ceilings = parse_ceilings(json["ceilings"]),
           .complete = json["complete"].flag()};
-  const std::vector<JsonField> rows = json["results"].list();
-  if (rows.size() > kMaxResultsRows)
-    fail("{}: has {} rows, and the limit is {}", json.source(), rows.size(), kMaxResultsRows);
   const bool is_training = json["shape"]["workload"].given();
-  for (const JsonField& row : rows)
+  for (const JsonField& row : json["results"].list())
     run.rows.push_back(is_training ? parse_training_row(row) : parse_row(row));
   return run;
 }
 
-Run read_run(const std::string& path) { return parse_run(JsonField::read(path, kMaxResultsBytes)); }
+Run read_run(const std::string& path) {
+  return parse_run(JsonField::read(path, kMaxResultsBytes, {.list_items = kMaxResultsRows}));
+}
 
 std::string json_text(const Json::Value& json) {
   Json::StreamWriterBuilder writer;

@@ -37,7 +37,7 @@ std::optional<Quantization> read_quantization(const JsonField& root, const JsonF
   if (!complete && (path == kName || path.ends_with("/config.json"))) {
     const std::string beside = path.substr(0, path.size() - kName.size()) + "hf_quant_config.json";
     if (path_exists(beside)) {
-      const JsonField modelopt = JsonField::read(beside, kMaxConfigBytes)["quantization"];
+      const JsonField modelopt = JsonField::read(beside, kMaxConfigBytes, kConfigLimits)["quantization"];
       // A null algorithm means that only the attention's cache is quantised.
       if (!modelopt["quant_algo"].given()) return {};
       return Quantization(modelopt, text);
@@ -99,7 +99,8 @@ Config read_config(const JsonField& root) {
 }
 
 Config read_folder_config(const std::string& folder) {
-  Config config = read_config(JsonField::read(path_in(folder, "config.json"), kMaxConfigBytes));
+  Config config =
+      read_config(JsonField::read(path_in(folder, "config.json"), kMaxConfigBytes, kConfigLimits));
   config.model.name = folder;
   return config;
 }

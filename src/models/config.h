@@ -11,6 +11,7 @@ namespace moekit::models {
 
 // For configs and presets. The largest configs list their quantised modules, and stay under 10 MB.
 inline constexpr std::size_t kMaxConfigBytes = 32 << 20;
+inline constexpr JsonLimits kConfigLimits{.values = 1'000'000, .list_items = 300'000};
 
 struct Config {
   Model model;

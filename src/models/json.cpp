@@ -36,6 +36,39 @@ std::string first_error(const std::string& errors) {
   return fmt::format("{}: {}", place, cause);
 }
 
+// The place of the quotation mark that closes the string which opens at `start`, or the text's end.
+std::size_t end_of_string(std::string_view text, std::size_t start) {
+  for (std::size_t end = start; (end = text.find('"', end + 1)) != std::string_view::npos;) {
+    const std::size_t backslashes = end - 1 - text.find_last_not_of('\\', end - 1);
+    if (backslashes % 2 == 0) return end;
+  }
+  return text.size();
+}
+
+// Counts brackets and commas, and leaves the syntax to the parser.
+void require_limits(std::string_view text, const std::string& source, const JsonLimits& limits) {
+  struct Open {
+    bool is_list;
+    std::size_t items;
+  };
+  std::vector<Open> open;
+  std::size_t values = 0;
+  for (std::size_t place = 0; place < text.size(); ++place) {
+    const char letter = text[place];
+    if (letter <= ' ') continue;
+    if (letter == '"') place = end_of_string(text, place);
+    if ((letter == ']' || letter == '}') && !open.empty()) open.pop_back();
+    if (letter != '[' && letter != '{' && letter != ',') continue;
+    if (letter != ',') open.push_back({letter == '[', 0});
+    if (std::ssize(open) > kMaxJsonDepth) fail("{}: is nested more than {} deep", source, kMaxJsonDepth);
+    if (++values > limits.values) fail("{}: has more than {} values", source, limits.values);
+    if (!open.empty() && open.back().is_list && ++open.back().items > limits.list_items) {
+      fail("{}: has a list of more than {} items, which is the limit for this kind of file", source,
+           limits.list_items);
+    }
+  }
+}
+
 }  // namespace
 
 struct JsonField::Document {
@@ -46,7 +79,8 @@ struct JsonField::Document {
 JsonField::JsonField(std::shared_ptr<const Document> document, const Json::Value& value, std::string path)
     : document_(std::move(document)), value_(&value), path_(std::move(path)) {}
 
-JsonField JsonField::parse(std::string_view text, std::string source) {
+JsonField JsonField::parse(std::string_view text, std::string source, const JsonLimits& limits) {
+  require_limits(text, source, limits);
   Json::CharReaderBuilder builder;
   Json::CharReaderBuilder::strictMode(&builder.settings_);
   builder["allowSpecialFloats"] = true;  // Python writes a bare Infinity
@@ -65,13 +99,8 @@ JsonField JsonField::parse(std::string_view text, std::string source) {
   return {document, document->root, ""};
 }
 
-JsonField JsonField::read(const std::string& path, std::size_t max_bytes) {
-  const MappedFile file(path);
-  if (file.contents().size() > max_bytes) {
-    fail("{}: has {} bytes, and the limit for this kind of file is {}", path, file.contents().size(),
-         max_bytes);
-  }
-  return parse(file.contents(), path);
+JsonField JsonField::read(const std::string& path, std::size_t max_bytes, const JsonLimits& limits) {
+  return parse(MappedFile(path, max_bytes).contents(), path, limits);
 }
 
 void JsonField::require_object() const {
@@ -80,9 +109,11 @@ void JsonField::require_object() const {
 
 JsonField JsonField::operator[](std::string_view key) const {
   require_object();
+  // Each value below a key has a copy of it, for messages.
+  constexpr std::size_t kLongestShown = 256;
   const Json::Value* member = value_->find(key.data(), key.data() + key.size());
   return {document_, member != nullptr ? *member : Json::Value::nullSingleton(),
-          fmt::format("{}{}{}", path_, path_.empty() ? "" : ".", key)};
+          fmt::format("{}{}{}", path_, path_.empty() ? "" : ".", key.substr(0, kLongestShown))};
 }
 
 JsonField JsonField::any_of(std::initializer_list<std::string_view> spellings) const {
@@ -115,12 +146,21 @@ bool JsonField::is_list() const { return value_->isArray(); }
 bool JsonField::is_text() const { return value_->isString(); }
 
 std::vector<JsonField> JsonField::list() const {
-  if (!is_list()) must_be("a list");
   std::vector<JsonField> items;
-  for (const Json::Value& item : *value_) {
-    items.push_back({document_, item, fmt::format("{}[{}]", path_, items.size())});
+  items.reserve(list_size());
+  for (const Json::Value& entry : *value_) {
+    items.push_back({document_, entry, fmt::format("{}[{}]", path_, items.size())});
   }
   return items;
+}
+
+int JsonField::list_size() const {
+  if (!is_list()) must_be("a list");
+  return static_cast<int>(value_->size());
+}
+
+JsonField JsonField::item(int index) const {
+  return {document_, (*value_)[index], fmt::format("{}[{}]", path_, index)};
 }
 
 std::int64_t JsonField::count() const {

@@ -14,12 +14,18 @@ namespace moekit::models {
 
 inline constexpr int kMaxJsonDepth = 64;
 
+// A value takes about 100 bytes once it is parsed, and may take 2 in the file. So these are checked first.
+struct JsonLimits {
+  std::size_t values = 4'000'000;
+  std::size_t list_items = 1'000'000;
+};
+
 // A value in a JSON document. Whatever it refuses, the message names the document and the field.
 class JsonField {
  public:
   // Both require an object at the top. `source` is what messages call the document.
-  static JsonField parse(std::string_view text, std::string source);
-  static JsonField read(const std::string& path, std::size_t max_bytes);
+  static JsonField parse(std::string_view text, std::string source, const JsonLimits& limits = {});
+  static JsonField read(const std::string& path, std::size_t max_bytes, const JsonLimits& limits = {});
 
   // A member, which need not be there. Null counts as not there.
   JsonField operator[](std::string_view key) const;
@@ -34,6 +40,9 @@ class JsonField {
 
   // These require the field, unless they take a value for when it is absent.
   [[nodiscard]] std::vector<JsonField> list() const;
+  [[nodiscard]] int list_size() const;
+  // `index` is below `list_size()`.
+  [[nodiscard]] JsonField item(int index) const;
   [[nodiscard]] std::int64_t count() const;
   [[nodiscard]] int integer(int lowest, int highest) const;
   [[nodiscard]] int integer_or(int absent, int lowest, int highest) const;

@@ -26,7 +26,7 @@ struct Descriptor {
 
 }  // namespace
 
-MappedFile::MappedFile(const std::string& path) {
+MappedFile::MappedFile(const std::string& path, std::size_t max_bytes) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
   struct stat status {};
@@ -34,6 +34,8 @@ MappedFile::MappedFile(const std::string& path) {
   if (!S_ISREG(status.st_mode)) fail("{}: is not a regular file", path);
   const auto size = static_cast<std::size_t>(status.st_size);
   if (size == 0) fail("{}: is empty", path);
+  if (size > max_bytes)
+    fail("{}: has {} bytes, and the limit for this kind of file is {}", path, size, max_bytes);
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number, 0);
   if (data == MAP_FAILED) fail_to_read(path);
   data_ = {static_cast<char*>(data), Unmap{size}};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -10,7 +11,7 @@ namespace moekit::models {
 // A regular file, or a link to one, mapped for reading.
 class MappedFile {
  public:
-  explicit MappedFile(const std::string& path);
+  explicit MappedFile(const std::string& path, std::size_t max_bytes = SIZE_MAX);
 
   [[nodiscard]] std::string_view contents() const { return {data_.get(), data_.get_deleter().size}; }
 

@@ -54,7 +54,7 @@ Model load_model(std::string_view name_or_path) {
     fail("'{}' is neither a preset nor a file or folder; `moekit models` lists the presets", name);
   }
   if (models::is_folder(name)) return models::read_folder_config(name).model;
-  const JsonField root = JsonField::read(name, models::kMaxConfigBytes);
+  const JsonField root = JsonField::read(name, models::kMaxConfigBytes, models::kConfigLimits);
   if (root["model_type"].given()) return models::read_config(root).model;
   if (root["experts"].given()) return models::read_preset(root);
   fail("{}: has neither 'model_type', as a config.json does, nor 'experts', as a preset does", name);

@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <optional>
 #include <sstream>
 
@@ -20,13 +19,6 @@ std::vector<bool> where(const JsonField& config, Predicate has_experts) {
   return flags;
 }
 
-// It may be longer than that: multi-token prediction layers come last.
-std::vector<JsonField> entries(const JsonField& list, int layers) {
-  std::vector<JsonField> items = list.list();
-  if (std::ssize(items) < layers) list.must_be("a list with an entry for every layer");
-  return items;
-}
-
 std::vector<int> layer_numbers(const JsonField& field) {
   std::vector<int> numbers;
   if (!field.is_text()) {
@@ -41,26 +33,31 @@ std::vector<int> layer_numbers(const JsonField& field) {
 }
 
 std::vector<bool> listed_in(const JsonField& config, const JsonField& field) {
-  const std::vector<int> numbers = layer_numbers(field);
-  return where(config, [&](int layer) { return std::ranges::count(numbers, layer) > 0; });
+  std::vector<bool> flags(count_layers(config));
+  for (const int layer : layer_numbers(field)) {
+    if (layer >= 0 && layer < std::ssize(flags)) flags[layer] = true;
+  }
+  return flags;
 }
 
 // A list with an entry for each layer wins over any rule.
 std::optional<std::vector<bool>> spelled_out(const JsonField& config) {
   if (const JsonField types = config["mlp_layer_types"]; types.given()) {
-    const auto items = entries(types, count_layers(config));
-    return where(config, [&](int layer) { return items[layer].choice({"dense", "sparse"}) == 1; });
+    return where(config, [&](int layer) { return entry_for(types, layer).choice({"dense", "sparse"}) == 1; });
   }
   if (const JsonField flags = config["moe_layer_freq"]; flags.is_list()) {
-    const auto items = entries(flags, count_layers(config));
-    return where(config, [&](int layer) { return items[layer].integer(0, 1) == 1; });
+    return where(config, [&](int layer) { return entry_for(flags, layer).integer(0, 1) == 1; });
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-JsonField entry_for(const JsonField& list, int layer) { return entries(list, layer + 1)[layer]; }
+JsonField entry_for(const JsonField& list, int layer) {
+  // It may be longer than that: multi-token prediction layers come last.
+  if (layer >= list.list_size()) list.must_be("a list with an entry for every layer");
+  return list.item(layer);
+}
 
 std::vector<bool> all(const JsonField& config) { return std::vector<bool>(count_layers(config), true); }
 
@@ -84,12 +81,13 @@ std::vector<bool> nemotron(const JsonField& config) {
   std::vector<bool> flags;
   const JsonField layers =
       config[config["layers_block_type"].given() ? "layers_block_type" : "hybrid_override_pattern"];
+  const std::int64_t count = layers.is_list() ? layers.list_size() : std::ssize(layers.text());
+  if (count > kMaxLayers) layers.must_be(fmt::format("at most {} layers long", kMaxLayers));
   if (layers.is_list()) {
     for (const JsonField& type : layers.list()) flags.push_back(type.text() == "moe");
   } else {
     for (const char letter : layers.text()) flags.push_back(letter == 'E');
   }
-  if (std::ssize(flags) > kMaxLayers) layers.must_be(fmt::format("at most {} layers long", kMaxLayers));
   return flags;
 }
 

@@ -18,6 +18,9 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
+// The longest lists are shapes.
+constexpr JsonLimits kHeaderLimits{.list_items = 64};
+
 struct StoredType {
   std::string_view name;
   int bits;
@@ -148,7 +151,7 @@ void StoredTensor::refuse(std::string_view problem) const { fail("{}: tensor '{}
 SafetensorsFile::SafetensorsFile(std::string path) : path_(std::move(path)) {
   const auto mapping = std::make_shared<const MappedFile>(path_);
   const std::string_view header = header_of(mapping->contents(), path_);
-  const JsonField root = JsonField::parse(header, fmt::format("{} (header)", path_));
+  const JsonField root = JsonField::parse(header, fmt::format("{} (header)", path_), kHeaderLimits);
   std::vector<Extent> extents;
   for (const std::string& name : root.keys()) {
     if (name == "__metadata__") continue;

@@ -199,6 +199,15 @@ TEST(Config, ABadFileIsNamedWithTheCause) {
   EXPECT_THAT(refusal_of([&] { load_model(folder.path()); }), HasSubstr("the limit for this kind of file"));
 }
 
+TEST(Config, TheLimitsCountValuesAndNotText) {
+  const auto parse = [](const char* text) {
+    return refusal_of([&] { models::JsonField::parse(text, "t", {.values = 5, .list_items = 3}); });
+  };
+  EXPECT_EQ(parse(R"({"a": [1, 2, 3], "b\\": "[[[[,,,,\",,,,"})"), "nothing was refused");
+  EXPECT_THAT(parse(R"({"a\\": [1, 2, 3, 4]})"), HasSubstr("a list of more than 3 items"));
+  EXPECT_THAT(parse(R"({"a": [1, 2, 3], "b": {"c": 4}})"), HasSubstr("more than 5 values"));
+}
+
 TEST(Config, AByteOrderMarkAndWindowsLineEndsChangeNothing) {
   const Folder folder;
   folder.write("config.json", "\xEF\xBB\xBF\r\n" + json_text(read_json(real_config("glm-5"))) + "\r\n");

@@ -182,7 +182,7 @@ bool step_slides(const JsonField& config, LayerPlace place) {
   const bool apart = place.mtp && config["mtp_layer_types"].given();
   const JsonField types = config[apart ? "mtp_layer_types" : "layer_types"];
   const int first = apart ? config["num_hidden_layers"].integer(1, kMaxLayers) : 0;
-  if (!types.given() || (place.mtp && place.index - first >= std::ssize(types.list()))) return false;
+  if (!types.given() || (place.mtp && place.index - first >= types.list_size())) return false;
   return moe_layers::entry_for(types, place.index - first).choice({"full_attention", "sliding_attention"}) ==
          1;
 }
@@ -212,7 +212,7 @@ Blocks llama4(const JsonField& config, LayerPlace place) {
   GroupedAttention attention = with_biases(read_heads(config, HeadSize::stated), config["attention_bias"]);
   const auto has_rope = [&] {
     const JsonField flags = config["no_rope_layers"];
-    if (flags.given() && !flags.list().empty())
+    if (flags.given() && flags.list_size() > 0)
       return moe_layers::entry_for(flags, place.index).integer(0, 1) == 1;
     return (place.index + 1) % config["no_rope_layer_interval"].integer_or(4, 1, kMaxLayers) != 0;
   };

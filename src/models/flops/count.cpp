@@ -182,7 +182,8 @@ ModelCost count_flops(const std::string& path, const TrainingStep& step) {
     fail("'{}' is a preset, which describes one MoE layer; counting needs the model's config.json", path);
   }
   const std::string file = models::is_folder(path) ? models::path_in(path, "config.json") : path;
-  return models::count_config(models::JsonField::read(file, models::kMaxConfigBytes), step);
+  return models::count_config(models::JsonField::read(file, models::kMaxConfigBytes, models::kConfigLimits),
+                              step);
 }
 
 Utilization utilization(const ModelCost& cost, const StepTime& time) {
