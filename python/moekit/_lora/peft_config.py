@@ -11,6 +11,7 @@ from moekit._lora.sites import Site
 
 FILE = "adapter_config.json"
 _MAX_BYTES = 1 << 24
+_MAX_VALUES = 500_000
 
 # With any of these, the adapter is more than W + scale·B·A on the model's own W.
 _OTHER_METHODS = (
@@ -24,8 +25,12 @@ class AdapterConfig:
     def __init__(self, path: Path) -> None:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
+        content = path.read_bytes()
+        # Each value follows one of these marks.
+        if sum(map(content.count, b",[{")) > _MAX_VALUES:
+            raise ValueError(f"it has more than {_MAX_VALUES} values")
         try:
-            self._settings = json.loads(path.read_bytes())
+            self._settings = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"it is not JSON: {error}") from None
         if not isinstance(self._settings, dict):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ MAX_BYTES = 64 << 10
 MAX_DEPTH = 32
 # Each alias can multiply the work of those before it.
 MAX_ALIASES = 32
-MAX_KEYS = 10_000
+MAX_NODES = 10_000
 MAX_INTEGER = 2**31 - 1
 
 
@@ -95,8 +96,8 @@ class Fields:
         return number
 
     def _add(self, prefix: str, section: dict[Any, Any], depth: int) -> None:
-        if depth > MAX_DEPTH or len(self._values) > MAX_KEYS:
-            raise ValueError(f"{self._path}: its aliases pass {MAX_DEPTH} levels or {MAX_KEYS} keys")
+        if depth > MAX_DEPTH or len(self._values) > MAX_NODES:
+            raise ValueError(f"{self._path}: its aliases pass {MAX_DEPTH} levels or {MAX_NODES} keys")
         for name, value in section.items():
             key = f"{prefix}{name}"
             if isinstance(value, dict) and value:
@@ -123,22 +124,43 @@ def _load(path: Path) -> dict[Any, Any]:
     return document
 
 
+@dataclass
+class _Collection:
+    """One that has not ended yet."""
+
+    anchor: str | None
+    nodes_before: int
+    # None for a list.
+    keys: set[str] | None
+    items: int = 0
+
+    def add(self, event: yaml.NodeEvent) -> None:
+        if self.keys is not None and self.items % 2 == 0 and isinstance(event, yaml.ScalarEvent):
+            if event.value in self.keys:
+                line = event.start_mark.line + 1 if event.start_mark else "?"
+                raise ValueError(f"line {line} repeats the key '{event.value}'")
+            self.keys.add(event.value)
+        self.items += 1
+
+
 def _check_events(events: Iterator[yaml.Event]) -> None:
     """PyYAML has no limits of its own, and lets the last of two equal keys win."""
-    # For each open collection, its items so far, or None if it is a list.
-    open_items: list[list[str | None] | None] = []
-    aliases = 0
+    collections: list[_Collection] = []
+    nodes_of_anchor: dict[str | None, int] = {}
+    aliases = nodes = 0
     for event in events:
-        if isinstance(event, yaml.NodeEvent) and open_items and (items := open_items[-1]) is not None:
-            text = event.value if isinstance(event, yaml.ScalarEvent) else None
-            if text is not None and len(items) % 2 == 0 and text in items[::2]:
-                line = event.start_mark.line + 1 if event.start_mark else "?"
-                raise ValueError(f"line {line} repeats the key '{text}'")
-            items.append(text)
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_items.append([] if isinstance(event, yaml.MappingStartEvent) else None)
+        if isinstance(event, yaml.NodeEvent):
+            if collections:
+                collections[-1].add(event)
+            if isinstance(event, yaml.CollectionStartEvent):
+                is_mapping = isinstance(event, yaml.MappingStartEvent)
+                collections.append(_Collection(event.anchor, nodes, set() if is_mapping else None))
+            aliases += isinstance(event, yaml.AliasEvent)
+            nodes += nodes_of_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            open_items.pop()
-        aliases += isinstance(event, yaml.AliasEvent)
-        if len(open_items) > MAX_DEPTH or aliases > MAX_ALIASES:
+            ended = collections.pop()
+            nodes_of_anchor[ended.anchor] = nodes - ended.nodes_before
+        if len(collections) > MAX_DEPTH or aliases > MAX_ALIASES:
             raise ValueError(f"it has more than {MAX_DEPTH} levels or {MAX_ALIASES} aliases")
+        if nodes > MAX_NODES:
+            raise ValueError(f"it has more than {MAX_NODES} keys and values, with its aliases written out")
