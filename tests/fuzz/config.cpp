@@ -32,14 +32,18 @@ bool config(std::string_view input) {
   const std::vector<std::string_view> sections = sections_of(input);
   const std::string folder = fresh_folder();
   const std::string path = write_file(folder, "config.json", sections[0]);
-  if (sections.size() > 1) write_file(folder, "hf_quant_config.json", sections[1]);
+  // The checkpoints' seeds have their tensors there.
+  if (sections.size() > 1 && sections[1].find("quantization") != std::string_view::npos) {
+    write_file(folder, "hf_quant_config.json", sections[1]);
+  }
 
   const auto model = unless_refused([&] { return load_model(path); });
   if (model) check(*model);
 
-  // The input's length picks the step.
-  TrainingStep step{.lengths = {1, 5000}, .mtp = (input.size() & 1) != 0};
-  if ((input.size() & 2) != 0) step.lora = LoraRun{.rank = 64, .moe_rank_scaling = (input.size() & 4) != 0};
+  // The input's length picks the step. A model without experts would refuse most of them.
+  const std::size_t options = model ? input.size() : 0;
+  TrainingStep step{.lengths = {1, 5000}, .mtp = (options & 1) != 0};
+  if ((options & 2) != 0) step.lora = LoraRun{.rank = 64, .moe_rank_scaling = (options & 4) != 0};
   const auto cost = unless_refused([&] { return count_flops(path, step); });
   if (cost) check(*cost);
   return model || cost;

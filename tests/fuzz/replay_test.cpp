@@ -12,7 +12,7 @@ namespace {
 void expect_accepted(bool (*target)(std::string_view), std::initializer_list<const char*> folders) {
   for (const char* folder : folders) {
     int seeds = 0;
-    for (const std::filesystem::path path : std::filesystem::directory_iterator(folder)) {
+    for (const std::filesystem::path& path : std::filesystem::directory_iterator(folder)) {
       if (is_directory(path) || path.extension() == ".md" || path.extension() == ".sh") continue;
       std::ifstream file(path, std::ios::binary);
       EXPECT_TRUE(target(std::string(std::istreambuf_iterator<char>(file), {}))) << path;
