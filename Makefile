@@ -3,6 +3,7 @@
 # make test-vllm  tests the vLLM plugin, in an environment of its own, .venv-vllm
 # make lint       checks the format, then runs clang-tidy, ruff and mypy
 # make format     rewrites the sources in the project's format
+# make test-asan, make test-tsan and make fuzz use the sanitizers: see docs/testing.md
 #
 # Each installs what it lacks: Debian or Ubuntu packages, and Python packages in .venv.
 
@@ -10,11 +11,14 @@
 CMAKE_ARGS ?=
 # An environment other than .venv is used as it is.
 VENV ?= .venv
+# For `make fuzz`: the seconds of each fuzzer, and which to run if not all.
+FUZZ_SECONDS ?= 600
+FUZZERS ?=
 
 PYTHON := $(abspath $(VENV))/bin/python
 
 .NOTPARALLEL:
-.PHONY: program run build test test-vllm lint format clean test-tools lint-tools
+.PHONY: program run build test test-vllm test-asan test-tsan fuzz lint format clean test-tools sanitizer-tools lint-tools
 
 program:
 	@bash scripts/install_packages.sh program
@@ -36,6 +40,21 @@ test-vllm: build
 	"$(PYTHON)" scripts/make_vllm_venv.py .venv-vllm
 	PYTHONPATH="$(CURDIR)/build/python" .venv-vllm/bin/python -m pytest tests/python/test_vllm_*.py
 
+test-asan: sanitizer-tools
+	cmake --preset asan
+	cmake --build build-asan
+	ctest --preset asan
+
+test-tsan: sanitizer-tools
+	cmake --preset tsan
+	cmake --build build-tsan --target moekit_tests
+	ctest --preset tsan
+
+fuzz: sanitizer-tools
+	cmake --preset asan
+	cmake --build build-asan --target fuzzers
+	bash tests/fuzz/run.sh $(FUZZ_SECONDS) $(FUZZERS)
+
 lint: build lint-tools
 	bash scripts/lint.sh check "$(PYTHON)"
 
@@ -43,11 +62,14 @@ format: lint-tools
 	bash scripts/lint.sh format "$(PYTHON)"
 
 clean:
-	rm -rf build build-shared build-without-cuda
+	rm -rf build build-asan build-tsan build-shared build-without-cuda
 
 test-tools:
 	@bash scripts/install_packages.sh program test python
 	@$(if $(filter .venv,$(VENV)),python3 scripts/make_venv.py test)
+
+sanitizer-tools:
+	@bash scripts/install_packages.sh program test sanitizers
 
 lint-tools:
 	@bash scripts/install_packages.sh lint python

@@ -12,6 +12,7 @@ declare -A groups=(
   # Other versions format differently.
   [lint]="git clang-format-14 clang-tidy-14 libomp-14-dev"
   [cuda-lint]="clang-tidy-22"
+  [sanitizers]="clang-14 libclang-rt-14-dev libomp-14-dev llvm-14"
   [cache]="ccache"
   [emulation]="qemu-user g++-aarch64-linux-gnu"
 )
