@@ -3,7 +3,7 @@
 #include <fnmatch.h>
 
 // By default, "(a{300}){300}" may become 100,000 states and 5 MB.
-#define _GLIBCXX_REGEX_STATE_LIMIT 10000
+#define _GLIBCXX_REGEX_STATE_LIMIT 10000  // NOLINT(readability-identifier-naming)
 #include <regex>
 
 #include "layer/fail.h"
