@@ -1,23 +1,12 @@
 #include "cuda/sm90/tensor_map.h"
 
-#include <cudaTypedefs.h>
-
 #include <array>
 
-#include "cuda/api.h"
+#include "cuda/driver.h"
 #include "cuda/packed_layout.h"
-#include "layer/fail.h"
 
 namespace moekit::cuda::sm90 {
 namespace {
-
-// Found at run time, so that the library loads on machines with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-        "looking up cuTensorMapEncodeTiled");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 struct Encoding {
   CUtensorMapDataType type;
@@ -27,16 +16,13 @@ struct Encoding {
 
 CUtensorMap encode_map(const void* data, const Encoding& encoding, std::initializer_list<cuuint64_t> sizes,
                        std::initializer_list<cuuint64_t> byte_strides, const std::array<cuuint32_t, 5>& box) {
-  static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_encoder();
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, encoding.type, sizes.size(), const_cast<void*>(data), sizes.begin(), byte_strides.begin(),
-             box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, encoding.swizzle, encoding.promotion,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    fail<DeviceError>("CUDA failed while describing a tensor to TMA: error {}", static_cast<int>(status));
-  }
+  check(encode(&map, encoding.type, sizes.size(), const_cast<void*>(data), sizes.begin(),
+               byte_strides.begin(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+               encoding.swizzle, encoding.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing a tensor to TMA");
   return map;
 }
 
