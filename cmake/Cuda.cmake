@@ -46,7 +46,7 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
 file(GLOB_RECURSE cuda_host_sources CONFIGURE_DEPENDS src/cuda/*.cpp)
 file(GLOB_RECURSE portable_kernels CONFIGURE_DEPENDS src/cuda/*.cu)
-file(GLOB sm90_kernels CONFIGURE_DEPENDS src/cuda/sm90/*.cu src/cuda/decode/*.cu)
+file(GLOB_RECURSE sm90_kernels CONFIGURE_DEPENDS src/cuda/sm90/*.cu src/cuda/decode/*.cu)
 list(FILTER portable_kernels EXCLUDE REGEX "/src/cuda/(sm90|decode)/")
 set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_90a,code=sm_90a")

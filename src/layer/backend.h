@@ -57,7 +57,7 @@ class Backend {
   [[nodiscard]] virtual std::optional<std::string> refusal(int tactic, const LayerSpec& spec,
                                                            Device device) const = 0;
   // Names the order in which the tactic sums and rounds, if a token's bits from it never depend on the rest
-  // of the batch. This back end's tactics of one name give the same bits as each other. Empty promises
+  // of the batch. All tactics of one name give the same bits, whatever their back end. Empty promises
   // nothing, and keeps the tactic out of batch-invariant plans. The text must outlive every plan.
   [[nodiscard]] virtual std::string_view invariant_arithmetic(int /*tactic*/) const { return {}; }
   // Called only if some tactic accepts the spec.

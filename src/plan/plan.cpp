@@ -72,9 +72,9 @@ struct Choice {
     return candidate->executor->refusal(tactic, weights, batch);
   }
   [[nodiscard]] bool rounds_as(const Choice& other) const {
-    return candidate == other.candidate && !info().refusal &&
+    return candidate != nullptr && !info().refusal &&
            candidate->backend->invariant_arithmetic(tactic) ==
-               candidate->backend->invariant_arithmetic(other.tactic);
+               other.candidate->backend->invariant_arithmetic(other.tactic);
   }
 };
 
@@ -204,9 +204,8 @@ struct Plan::State {
 
   // The tactic whose bits all calls on these weights must give. It is chosen for one made-up batch, and
   // without the tables, so that neither the real batch nor tuning can change it.
-  [[nodiscard]] Choice standard_for(const ExpertWeights& weights) const {
-    constexpr std::int64_t kMiddlingTokens = 256;
-    const Batch batch{.x = {nullptr, spec.io_type(), {kMiddlingTokens, spec->hidden}}};
+  [[nodiscard]] Choice standard_for(const ExpertWeights& weights, std::int64_t tokens) const {
+    const Batch batch{.x = {nullptr, spec.io_type(), {tokens, spec->hidden}}};
     const auto serves = [&](const Choice& choice) {
       return !choice.info().refusal && !choice.refusal(weights, batch);
     };
@@ -218,16 +217,29 @@ struct Plan::State {
         if (serves({&candidate, tactic})) return {&candidate, tactic};
       }
     }
+    // A forced back end may take only a few tokens.
+    if (tokens > 1) return standard_for(weights, 1);
     refuse(preferred, weights, batch);
   }
 
   [[nodiscard]] Choice choose_invariant(const Choice& row, const ExpertWeights& weights,
                                         const Batch& chunk) const {
-    const Choice standard = standard_for(weights);
-    const Choice preferred{standard.candidate, standard.candidate->tactic_for(weights, chunk)};
-    for (const Choice& choice : {row, preferred, standard}) {
-      if (choice.rounds_as(standard) && !choice.refusal(weights, chunk)) return choice;
+    constexpr std::int64_t kMiddlingTokens = 256;
+    const Choice standard = standard_for(weights, kMiddlingTokens);
+    const auto serves = [&](const Choice& choice) {
+      return choice.rounds_as(standard) && !choice.refusal(weights, chunk);
+    };
+    if (serves(row)) return row;
+    // An earlier back end may be the faster with this batch, and have a tactic that rounds alike.
+    for (const Candidate* earlier = candidates.data(); earlier != standard.candidate; ++earlier) {
+      if (earlier->executor->preferred_tactic(weights, chunk) < 0) continue;
+      for (int tactic = 0; tactic < std::ssize(earlier->tactics); ++tactic) {
+        if (serves({earlier, tactic})) return {earlier, tactic};
+      }
     }
+    const Choice preferred{standard.candidate, standard.candidate->tactic_for(weights, chunk)};
+    if (serves(preferred)) return preferred;
+    if (serves(standard)) return standard;
     refuse(standard, weights, chunk, "; another kernel would give other bits, which batch_invariant forbids");
   }
 };

@@ -45,10 +45,11 @@ std::vector<Plan> prepare_choosers(const LayerSpec& spec, Device device, const T
       .max_tokens = options.max_tokens, .tactic = options.tactic, .batch_invariant = options.batch_invariant};
   std::vector<Plan> choosers;
   choosers.emplace_back(spec, device, plan);
-  if (options.max_rank == 0 || !options.tactic.empty() || options.batch_invariant) return choosers;
+  if (options.max_rank == 0 || !options.tactic.empty()) return choosers;
   for (const TacticInfo& tactic : list_tactics(spec, device)) {
     const std::string backend = tactic.name.substr(0, tactic.name.find('.'));
-    if (tactic.refusal || backend == plan.tactic) continue;
+    if (tactic.refusal || backend == plan.tactic || (options.batch_invariant && !tactic.batch_invariant))
+      continue;
     plan.tactic = backend;
     plan.use_tables = false;
     choosers.emplace_back(spec, device, plan);

@@ -16,6 +16,19 @@ class FewTokens : public ConformanceTest {
     options.use_tables = false;
     return std::string(Plan(data.spec(), device(), options).tactic_for(data.weights(), data.batch()));
   }
+
+  static bool runs_hopper_code() {
+    return gpu_info().capability == 90 && std::getenv("CUDA_FORCE_PTX_JIT") == nullptr;
+  }
+
+  static std::vector<double> output_of(std::string tactic, LayerData& data) {
+    const Plan plan(data.spec(), device(),
+                    {.max_tokens = data.setup.tokens, .tactic = std::move(tactic), .batch_invariant = true});
+    const Region workspace(device(), plan.workspace_bytes());
+    data.reset_output(kNanPoison);
+    plan.run(data.weights(), data.batch(), {.workspace = workspace.data()});
+    return data.y.values();
+  }
 };
 
 // Blocks get several units, from two tiles, which their warps split at uneven places.
@@ -28,6 +41,15 @@ TEST_P(FewTokens, SharesThatSpanTilesAndEndWithinUnits) {
                     .biases = Biases::both};
     check(setup);
     check_in_next_scheme(setup);
+  }
+}
+
+// Rounds of two, three and four strands, whose last stages lack some pieces.
+TEST_P(FewTokens, StrandsThatWarpsShare) {
+  leave_out("simt");
+  for (const int top_k : {1, 3, 7}) {
+    const LayerCase setup{.layer = {.experts = 3, .top_k = top_k, .hidden = 1312, .inter = 544}, .tokens = 1};
+    check(setup.in({top_k == 3 ? Format::nvfp4 : Format::mxfp4, InputFormat::plain}));
   }
 }
 
@@ -45,8 +67,11 @@ TEST_P(FewTokens, BesideAnotherStreamsKernel) {
                         device());
   const Plan other_plan(other.spec(), device(), {.max_tokens = 1, .tactic = "sm80"});
   const Region other_workspace(device(), other_plan.workspace_bytes());
+  // Latecomers must not read an x that the others have overwritten.
   const LayerData inputs =
-      LayerData::drawn({.layer = {.experts = 8, .top_k = 4, .hidden = 1024, .inter = 768}, .tokens = 1});
+      LayerData::drawn({.layer = {.experts = 8, .top_k = 4, .hidden = 1024, .inter = 1056},
+                        .tokens = 2,
+                        .output = Output::over_x});
   const Expected expected = expected_of(inputs);
   LayerData data = inputs.copy_on(device());
   judge_tactics(data, [&](const Plan& plan) {
@@ -65,17 +90,56 @@ TEST_P(FewTokens, BesideAnotherStreamsKernel) {
   });
 }
 
+// Strands of one, two and four pieces to a stage, in several rounds, with rows that end within a piece.
+TEST_P(FewTokens, StrandsGiveTheBitsOfSm90) {
+  if (!runs_hopper_code()) GTEST_SKIP() << "it needs Hopper's code";
+  const std::vector<Activation> activations = all_activations();
+  const std::pair<Scheme, DType> kinds[] = {{{Format::bf16, InputFormat::plain}, DType::bf16},
+                                            {{Format::fp16, InputFormat::plain}, DType::fp16},
+                                            {{Format::fp8, InputFormat::fp8_block}, DType::bf16},
+                                            {{Format::fp8, InputFormat::fp8_block_e8m0}, DType::fp16},
+                                            {{Format::fp8_channel, InputFormat::fp8_token}, DType::bf16},
+                                            {{Format::fp8_channel, InputFormat::fp8_block}, DType::bf16},
+                                            {{Format::fp8_tensor, InputFormat::fp8_static}, DType::bf16},
+                                            {{Format::fp8, InputFormat::fp8_token}, DType::fp16},
+                                            {{Format::mxfp4, InputFormat::plain}, DType::bf16},
+                                            {{Format::nvfp4, InputFormat::plain}, DType::bf16},
+                                            {{Format::nvfp4, InputFormat::plain}, DType::fp16}};
+  const LayerCase setups[] = {
+      {.layer = {.experts = 3, .top_k = 2, .hidden = 1696, .inter = 288},
+       .tokens = 1,
+       .biases = Biases::both},
+      {.layer = {.experts = 3, .top_k = 8, .hidden = 2336, .inter = 352, .identity_ids = {3, 1}},
+       .tokens = 4,
+       .routes = Routes::scattered,
+       .output = Output::with_addend},
+      {.layer = {.experts = 2, .top_k = 7, .hidden = 160, .inter = 1120, .weight_on_input = true},
+       .tokens = 3}};
+  std::size_t turn = 0;
+  for (const auto& [scheme, io_type] : kinds) {
+    for (LayerCase setup : setups) {
+      setup.layer.activation = activations[turn++ % activations.size()];
+      setup.quantized.one_transform = setup.tokens == 3;
+      LayerData data = LayerData::drawn(setup.in(scheme, io_type), device());
+      EXPECT_TRUE(output_of("decode.strand", data) == output_of("sm90", data)) << data.setup.describe();
+    }
+  }
+}
+
 TEST_P(FewTokens, TheCostModelTakesDecodeOnlyWhileStartingUpMatters) {
-  if (gpu_info().capability != 90 || std::getenv("CUDA_FORCE_PTX_JIT") != nullptr)
-    GTEST_SKIP() << "it needs Hopper's code";
+  if (!runs_hopper_code()) GTEST_SKIP() << "it needs Hopper's code";
   LayerCase setup{.layer = {.experts = 64, .top_k = 8, .hidden = 2048, .inter = 768}, .tokens = 1};
-  EXPECT_EQ(choice_for(setup), "decode.split");
-  EXPECT_TRUE(choice_for(setup, {.batch_invariant = true}).starts_with("sm90."));
+  EXPECT_EQ(choice_for(setup), "decode.strand");
+  EXPECT_EQ(choice_for(setup, {.batch_invariant = true}), "decode.strand");
+  const LayerCase four_bits = setup.in({Format::mxfp4, InputFormat::plain});
+  EXPECT_EQ(choice_for(four_bits), "decode.strand_split (mxfp4 as bf16)");
+  EXPECT_EQ(choice_for(four_bits, {.batch_invariant = true}), "decode.strand (mxfp4 as bf16)");
   setup.tokens = 8;
   EXPECT_TRUE(choice_for(setup).starts_with("sm90."));
   EXPECT_EQ(choice_for(setup, {.tactic = "decode"}), "decode.split");
   // A small shard gets few of those tokens.
   EXPECT_EQ(choice_for(setup, {.total_experts = 1024}), "decode.split");
+  EXPECT_TRUE(choice_for(setup, {.total_experts = 1024, .batch_invariant = true}).starts_with("sm90."));
 }
 
 MOEKIT_TEST_ON(FewTokens, Device::cuda());

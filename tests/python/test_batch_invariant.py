@@ -110,6 +110,18 @@ def test_every_format(place, format, input_format):
         assert_experts_invariant(layer._replace(w_gate_up=w_gate_up, w_down=w_down), **options)
 
 
+def test_adapters_at_any_count(device):
+    x, w_gate_up, w_down, ids, weights = layer_for(device, torch.bfloat16)
+    experts, outputs, inputs = w_gate_up.shape
+    lora = moekit.Lora(torch.randn(experts, 4, inputs).to(x) / inputs, torch.randn(experts, outputs, 4).to(x))
+
+    def run(count):
+        tensors = (x[:count], w_gate_up, w_down, ids[:count], weights[:count])
+        return moekit.fused_experts(*tensors, gate_up_lora=lora, batch_invariant=True)
+
+    assert torch.equal(run(1), run(300)[:1])
+
+
 @pytest.mark.gpu
 def test_an_x_that_needs_another_kernel_is_refused():
     x, *others = random_layer("cuda", torch.bfloat16)

@@ -171,7 +171,7 @@ def test_the_csv_has_the_rows_of_the_json_and_keeps_text_as_text(tmp_path):
     rows = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [float(line["time_us"]) for line in lines] == pytest.approx([row["time_us"] for row in rows])
     assert [lines[1][key] for key in ("model", "tokens", "hidden", "share")] == [f"'{name}", "2", "512", ""]
-    assert "combine" in lines[0]["stages"]
+    assert rows[0]["stages"][-1]["name"] in lines[0]["stages"]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 #include "cuda/executor.h"
 #include "cuda/launch.h"
 #include "cuda/runtime.h"
+#include "cuda/sm90/fp8_cores.h"
 #include "cuda/sm90/layer_launch.h"
 #include "layer/input_scale.h"
 
@@ -20,27 +21,13 @@ bool has_transposed(const ExpertWeights& weights) {
   return is_transposed(layout_of(weights.gate, weights.up)) || is_transposed(layout_of({}, weights.down));
 }
 
-// Whether one scale serves each whole row, or each 16 rows by 128 inputs.
-bool suits_fp8_cores(const Projection& projection, int depth) {
-  const ScaleGrid& grid = projection.grid;
-  if (!projection.weight.given() || grid.column_offset % grid.columns + depth <= grid.columns) return true;
-  return grid.rows % 16 == 0 && grid.row_offset % 16 == 0 && grid.columns == kInputBlock &&
-         grid.column_offset % kInputBlock == 0;
-}
-
 bool has_input_blocks(const LayerSpec& spec) { return input_group(spec->input_format) == kInputBlock; }
 
 Family family_of(const LayerSpec& spec, const ExpertWeights& weights) {
   const Format format = spec->format;
-  const InputFormat input = spec->input_format;
   if (!is_quantized(format)) return Family::dense;
   if (is_four_bit(format)) return Family::expanded_nibbles;
-  const bool both_fp8 =
-      storage_type(format) == DType::fp8_e4m3 && format != Format::mxfp8 && input != InputFormat::plain;
-  return both_fp8 && suits_fp8_cores(weights.gate, spec->hidden) &&
-                 suits_fp8_cores(weights.up, spec->hidden) && suits_fp8_cores(weights.down, spec->inter)
-             ? Family::fp8
-             : Family::expanded_bytes;
+  return has_fp8_operands(spec) && suits_fp8_cores(spec, weights) ? Family::fp8 : Family::expanded_bytes;
 }
 
 // For layers of Family::fp8.

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "cuda/decode/weight_stream.cuh"
+#include "cuda/decode/split/weight_stream.cuh"
 
 // The scales and zero points that weights do not carry with them. TMA cannot take tensors of any strides, so
 // each lane fetches those of one row into registers, a stage ahead, and then lays them out for the warp.
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 
 inline constexpr int kGroupDepth = 32;
 inline constexpr int kBlockGroups = kInputBlock / kGroupDepth;
@@ -143,4 +143,4 @@ class ScaleStream<Codec, false> {
   [[nodiscard]] __device__ GroupOfRows of_group(int /*block*/, int /*group*/) const { return {}; }
 };
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

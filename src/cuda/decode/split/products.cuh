@@ -1,11 +1,11 @@
 #pragma once
 
-#include "cuda/decode/inputs.cuh"
-#include "cuda/decode/scale_stream.cuh"
-#include "cuda/decode/unit_store.cuh"
+#include "cuda/decode/split/inputs.cuh"
+#include "cuda/decode/split/scale_stream.cuh"
+#include "cuda/decode/split/unit_store.cuh"
 #include "cuda/sm80/mma.cuh"
 
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 
 // Multiplies a unit's weights by its tile's tokens, 128 inputs at a time.
 template <typename Codec>
@@ -98,4 +98,4 @@ class Products {
   unsigned token_scales_[2] = {};
 };
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

@@ -6,11 +6,11 @@
 // another until its part of a GEMM is done. Warps that split a unit then add their sums in a fixed order.
 
 #include "cuda/counters.cuh"
-#include "cuda/decode/products.cuh"
+#include "cuda/decode/split/products.cuh"
 #include "cuda/launch.h"
 #include "cuda/sm90/block_sort.cuh"
 
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 
 template <typename Codec, int kWarps>
 struct SharedState {
@@ -282,4 +282,4 @@ void launch(const Arguments& arguments, void* stream) {
                  arguments, stream);
 }
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "cuda/decode/runs.cuh"
+#include "cuda/decode/load_records.cuh"
+#include "cuda/decode/split/runs.cuh"
 #include "cuda/formats/fragment.cuh"
-#include "cuda/sm90/tma.cuh"
 
 // Copies a warp's weights into a ring of its own.
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 
 template <typename Codec>
 inline constexpr int kStageDepth = stage_depth(Codec::kBits);
@@ -42,17 +42,6 @@ template <typename Codec>
 struct Ring {
   alignas(Codec::kBits == 4 ? 128 : 1024) unsigned char stages[kStages][Stage<Codec>::kBytes];
 };
-
-// See record_map.
-__device__ inline void load_records(const void* destination, const CUtensorMap& map, unsigned row, int slab,
-                                    int expert, sm90::Barrier& barrier, std::uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(destination)),
-      "l"(&map), "r"(row / kHalfRows % 2), "r"(slab), "r"(row / kRecordRows), "r"(expert),
-      "r"(barrier.address()), "l"(policy)
-      : "memory");
-}
 
 // Runs ahead of the products, and on from GEMM 1 into GEMM 2, whose weights need nothing but the routing.
 template <typename Codec>
@@ -148,4 +137,4 @@ class WeightStream {
   sm90::RingCursor<kStages> read_;
 };
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

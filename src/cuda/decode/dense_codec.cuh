@@ -1,7 +1,9 @@
-#include "cuda/decode/kernel.cuh"
+#pragma once
+
+#include "cuda/formats/fragment.cuh"
+#include "cuda/sm80/mma.cuh"
 
 namespace moekit::cuda::decode {
-namespace {
 
 // The codec of weights that need no expanding.
 template <typename T>
@@ -25,12 +27,5 @@ class Dense {
  private:
   std::uint32_t lines_ = 0;
 };
-
-}  // namespace
-
-void launch_dense(const Arguments& arguments, void* stream) {
-  if (arguments.phases[0].gemm.format == Format::fp16) return launch<Dense<__half>, 8>(arguments, stream);
-  launch<Dense<__nv_bfloat16>, 8>(arguments, stream);
-}
 
 }  // namespace moekit::cuda::decode

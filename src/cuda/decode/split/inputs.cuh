@@ -1,12 +1,12 @@
 #pragma once
 
-#include "cuda/decode/runs.cuh"
+#include "cuda/decode/split/runs.cuh"
 #include "cuda/formats/fragment.cuh"
 #include "cuda/input_pass.cuh"
 #include "cuda/quantizing.cuh"
 
 // A block keeps the inputs of its whole share of a GEMM in shared memory, and quantises them for itself.
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 
 __device__ inline std::uint32_t halves_of_e4m3(std::uint16_t codes) {
   std::uint32_t pair;
@@ -161,4 +161,4 @@ class InputLoader {
   int end_tile_;
 };
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "cuda/decode/arguments.h"
+#include "cuda/decode/split/arguments.h"
 #include "cuda/epilogue.cuh"
 #include "cuda/formats/fragment.cuh"
 #include "cuda/sums.cuh"
 
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 
 // For each half of a unit; see sums.cuh.
 using UnitSums = float[2][4];
@@ -115,4 +115,4 @@ class UnitStore {
   float biases_[2][2] = {};
 };
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

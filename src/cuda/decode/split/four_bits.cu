@@ -1,8 +1,8 @@
-#include "cuda/decode/kernel.cuh"
+#include "cuda/decode/split/kernel.cuh"
 #include "cuda/formats/fp4.cuh"
 #include "cuda/formats/int4.cuh"
 
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 namespace {
 
 template <typename T>
@@ -20,4 +20,4 @@ void launch_four_bits(const Arguments& arguments, void* stream) {
   launch_format<__nv_bfloat16>(arguments, stream);
 }
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

@@ -1,19 +1,17 @@
 #pragma once
 
-#include <cuda.h>
-
 #include <array>
-#include <bit>
 
-#include "cuda/gemm.h"
+#include "cuda/decode/fast_divisor.h"
+#include "cuda/decode/weight_maps.h"
 #include "cuda/input_pass.h"
 #include "cuda/token_tiles.h"
 
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 
 // A unit of work is a tile of tokens times two halves of weight rows. It is multiplied a stage at a time.
 inline constexpr int kMostTileRows = 8;
-inline constexpr int kHalfRows = 16;
+inline constexpr int kHalfRows = kBoxRows;
 inline constexpr int kUnitRows = 2 * kHalfRows;
 // Each block sorts the slots, and holds its inputs, in shared memory.
 inline constexpr int kMostSlots = 256;
@@ -26,26 +24,6 @@ inline bool multiplies_codes(Format format, InputFormat input) {
   return storage_type(format) == DType::fp8_e4m3 && input != InputFormat::plain &&
          input != InputFormat::mxfp8 && input != InputFormat::mxfp4;
 }
-
-// Divides numbers under 2^31 by a multiplication.
-class FastDivisor {
- public:
-  FastDivisor() = default;
-  explicit FastDivisor(unsigned divisor)
-      : divisor_(divisor),
-        shift_(31 + std::bit_width(divisor - 1)),
-        factor_(static_cast<unsigned>(ceil_div(std::uint64_t{1} << shift_, divisor))) {}
-
-  [[nodiscard]] MOEKIT_HOST_DEVICE int value() const { return static_cast<int>(divisor_); }
-  friend MOEKIT_HOST_DEVICE int operator/(unsigned dividend, const FastDivisor& divisor) {
-    return static_cast<int>(std::uint64_t{dividend} * divisor.factor_ >> divisor.shift_);
-  }
-
- private:
-  unsigned divisor_ = 1;
-  unsigned shift_ = 31;
-  unsigned factor_ = 1U << 31;
-};
 
 // One of the two GEMMs.
 struct Phase {
@@ -73,12 +51,6 @@ struct Phase {
   }
 };
 
-// For each half of a unit. Only FP4 records have scales among the weights.
-struct WeightMaps {
-  std::array<CUtensorMap, 2> values{};
-  std::array<CUtensorMap, 2> scales{};
-};
-
 struct Arguments {
   Slots slots{};
   int tile_rows = 0;
@@ -97,4 +69,4 @@ void launch_dense(const Arguments& arguments, void* stream);
 void launch_eight_bits(const Arguments& arguments, void* stream);
 void launch_four_bits(const Arguments& arguments, void* stream);
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "cuda/decode/arguments.h"
+#include "cuda/decode/split/arguments.h"
 #include "cuda/element.cuh"
 
 // How a GEMM is divided: its units evenly among the blocks, and a block's stages evenly among its warps.
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 
 // The consecutive units that one block multiplies.
 struct Share {
@@ -60,4 +60,4 @@ struct Run {
   }
 };
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

@@ -1,8 +1,8 @@
-#include "cuda/decode/kernel.cuh"
+#include "cuda/decode/split/kernel.cuh"
 #include "cuda/formats/e4m3.cuh"
 #include "cuda/formats/int8.cuh"
 
-namespace moekit::cuda::decode {
+namespace moekit::cuda::decode::split {
 namespace {
 
 // Gives a lane four adjacent weights of each step, which one instruction fetches for two steps. The tokens
@@ -53,4 +53,4 @@ void launch_eight_bits(const Arguments& arguments, void* stream) {
   launch_format<__nv_bfloat16>(arguments, stream);
 }
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda::decode::split

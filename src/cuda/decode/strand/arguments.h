@@ -1,0 +1,92 @@
+#pragma once
+
+#include "cuda/decode/fast_divisor.h"
+#include "cuda/decode/weight_maps.h"
+#include "cuda/packed_layout.h"
+
+namespace moekit::cuda::decode::strand {
+
+// A strand is 16 whole weight rows, which one slot's input meets. It is loaded a piece at a time: 128 bytes
+// of each row. A stage of the ring has a place for a piece for each warp that multiplies.
+inline constexpr int kStrandRows = kBoxRows;
+inline constexpr int kPlaces = 8;
+inline constexpr int kMostStages = 12;
+// A lane looks up each.
+inline constexpr int kMostSlots = 32;
+inline constexpr int kMostBlocks = 256;
+// Each of the two mailboxes, through which the blocks pass GEMM 1's results.
+inline constexpr int kMailBytes = 128 * 1024;
+// Shared memory starts with a part that is the same for all layers.
+inline constexpr int kFixedBytes = 8192;
+
+constexpr int piece_bytes(Format format) { return kStrandRows * (128 + 4 * record_scales_per_row(format)); }
+
+// What the warp that multiplies a strand is told about it.
+struct alignas(16) StrandNote {
+  int input_row;
+  int first_result;
+  float factor;
+  float routing_weight;
+};
+
+// Where something starts in shared memory.
+template <typename T>
+struct SharedArray {
+  int offset = 0;
+};
+
+// One of the two GEMMs.
+struct Phase {
+  // Of a matrix.
+  FastDivisor strands{};
+  // Of a strand.
+  int pieces = 0;
+  // The most strands that are multiplied side by side.
+  int round_strands = 0;
+  // The most stages that are on their way at a time.
+  int stages_in_flight = 0;
+  // Eight values of an input row, which is padded to whole pieces.
+  FastDivisor row_chunks{};
+  SharedArray<StrandNote> notes{};
+  SharedArray<float> results{};
+  // With FP8, one for each piece. Unless the rows of a strand share their scales those are 1, and each row
+  // has one more.
+  SharedArray<float> weight_scales{};
+  SharedArray<float> row_scales{};
+  bool has_row_scales = false;
+  // With fp8_static.
+  Strided static_scales{};
+};
+
+struct Arguments {
+  // See Turnstile.
+  unsigned* turnstile = nullptr;
+  unsigned* mail = nullptr;
+  Slots slots{};
+  IdRange identity_ids{};
+  int tokens = 0;
+  FastDivisor top_k{};
+  FastDivisor blocks{};
+  // The columns of y that a block writes.
+  FastDivisor block_columns{};
+  // 1 with a gate, else 0.
+  int gates = 0;
+  InputFormat input_format = InputFormat::plain;
+  // With 4-bit weights, warps share the strands of a round that has few. That changes the order of the sums.
+  bool splits_strands = false;
+  // Experts quantise x differently, so each live slot has a copy.
+  bool copies_x = false;
+  // Of the ring.
+  int stages = 0;
+  int shared_bytes = 0;
+  SharedArray<unsigned char> inputs{};
+  SharedArray<float> input_scales{};
+  std::array<Phase, 2> phases{};
+  // The first reads x, and the second writes y. Without a gate, `gate` repeats `up`.
+  std::array<Gemm, 2> gemms{};
+  std::array<WeightMaps, 2> maps{};
+};
+
+void launch(const Arguments& arguments, void* stream);
+
+}  // namespace moekit::cuda::decode::strand

@@ -1,0 +1,214 @@
+#pragma once
+
+#include "cuda/decode/strand/shared.cuh"
+#include "cuda/sm80/mma.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+// The products of a strand, in the order and with the instructions that give the sm90 kernel's bits.
+//
+// An object is one warp's part in one round. Each class has the constants kBits, kPieceBytes and kFactor,
+// and:
+//   place_of(arguments, round, warp), the first place that a warp reads;
+//   add(stage, pieces, sums), which waits for a stage with so many pieces of each strand, adds them and
+//   releases it; finish(sums), after which the warp at a strand's first place has its sums.
+// All tokens of a product are the same one, so sums 0 and 2 are those of rows lane / 4 and lane / 4 + 8.
+namespace moekit::cuda::decode::strand {
+
+// The places of a strand lie within those of a warpgroup.
+inline constexpr int kGroupWarps = 4;
+
+// One warp's part in one round.
+struct Turn {
+  Round round;
+  int place;
+  // That of the first stage, among all pieces of the inputs, and of the share.
+  int input_piece;
+  int weight_piece;
+};
+
+__device__ inline void wait_for(const Cursor& stage) { shared_state().full[stage.slot].wait(stage.parity); }
+
+__device__ inline void release(const Cursor& stage) {
+  __syncwarp();
+  shared_state().empty[stage.slot].arrive_once_per_warp();
+}
+
+// A piece, as the codecs read it.
+struct Piece {
+  const unsigned char* bytes;
+
+  template <int kRecordBytes>
+  [[nodiscard]] __device__ const unsigned char* values(int /*row*/, int slab) const {
+    return bytes + slab * (kRecordValueBytes / 2);
+  }
+  template <int kRecordBytes>
+  [[nodiscard]] __device__ const unsigned char* scales(int /*row*/, int slab) const {
+    return bytes + kStrandRows * kLineBytes + slab * kHalfScaleBytes<kRecordBytes>;
+  }
+  [[nodiscard]] __device__ const unsigned char* line(int /*row*/, int /*index*/) const { return bytes; }
+};
+
+// A warp takes a strand through one chain of mma.sync, which sums 16 inputs just as wgmma does. Or, if
+// strands may be split, each warp takes the piece in its own place.
+template <typename Codec>
+class ChainMath {
+ public:
+  static_assert(Codec::kScaling == Scaling::folded);
+  using Type = typename Codec::Type;
+  static constexpr int kBits = Codec::kBits;
+  static constexpr int kSlabs = box_depth(kBits) / kRecordDepth;
+  static constexpr int kPieceBytes = kBits == 4 ? kSlabs * Codec::kRecordBytes / 2 : kStrandRows * kLineBytes;
+  static constexpr float kFactor = Codec::kFactor;
+
+  static __device__ int place_of(const Arguments& arguments, const Round& round, int warp) {
+    return splits(arguments) ? warp : warp << round.shift;
+  }
+
+  __device__ ChainMath(const Arguments& arguments, const Phase& /*phase*/, const Turn& turn)
+      : round_(turn.round),
+        place_(turn.place),
+        splits_(splits(arguments) && round_.shift > 0),
+        inputs_(shared_address(find(arguments.inputs)) + turn.input_piece * kInputBytes +
+                lane_index() / 8 * kChunkBytes) {}
+
+  __device__ void add(const Cursor& stage, int pieces, float (&sums)[4]) {
+    Piece piece{stage.piece<ChainMath>(place_)};
+    int left = round_.strand_at(place_) < round_.strands ? pieces - round_.piece_at(place_) : 0;
+    if (splits_) left = min(left, 1);
+    wait_for(stage);
+#pragma unroll 1
+    for (std::uint32_t inputs = inputs_; left > 0;
+         --left, piece.bytes += kPieceBytes, inputs += kInputBytes) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        Codec codec;
+        codec.read(piece, 0, slab);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          Fragment tokens;
+          sm80::load_matrices<false>(tokens, inputs + (2 * slab + half) * 4 * kChunkBytes);
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            Fragment weights;
+            codec.expand(2 * half + i, {}, weights);
+            sm80::mma<Type>(sums, weights, tokens[2 * i], tokens[2 * i + 1]);
+          }
+        }
+      }
+    }
+    release(stage);
+    inputs_ += kInputBytes << round_.shift;
+  }
+
+  __device__ void finish(float (&sums)[4]) const {
+    if (!splits_) return;
+    float4* const exchange = &shared_state().products[0][place_][lane_index() / 4];
+    if (lane_index() % 4 == 0) *exchange = {sums[0], sums[2], 0, 0};
+    sm90::sync_warpgroup(place_ / kGroupWarps);
+#pragma unroll
+    for (int i = 1; i < kGroupWarps; ++i) {
+      if (round_.piece_at(place_) + i >= round_.stage_pieces()) continue;
+      sums[0] += exchange[8 * i].x;
+      sums[2] += exchange[8 * i].y;
+    }
+    sm90::sync_warpgroup(place_ / kGroupWarps);
+  }
+
+ private:
+  static constexpr int kInputBytes = box_depth(kBits) * sizeof(Type);
+
+  static __device__ bool splits(const Arguments& arguments) { return kBits == 4 && arguments.splits_strands; }
+
+  Round round_;
+  int place_;
+  bool splits_;
+  std::uint32_t inputs_;
+};
+
+// Only wgmma rounds FP8 products as wgmma does. So four places count as one tile of 64 rows, each warp lays
+// down the inputs of its own place as one of the tile's tokens, and it keeps only its products with those.
+template <typename T>
+class Fp8Math {
+ public:
+  using Type = T;
+  static constexpr int kBits = 8;
+  static constexpr int kPieceBytes = kStrandRows * kLineBytes;
+  static constexpr float kFactor = 1;
+
+  static __device__ int place_of(const Arguments& /*arguments*/, const Round& /*round*/, int warp) {
+    return warp;
+  }
+
+  __device__ Fp8Math(const Arguments& arguments, const Phase& phase, const Turn& turn)
+      : warp_(turn.place),
+        leads_(turn.round.piece_at(turn.place) == 0),
+        stage_pieces_(turn.round.stage_pieces()),
+        inputs_(reinterpret_cast<const std::uint32_t*>(find(arguments.inputs)) +
+                turn.input_piece * kWarpSize + lane_index()),
+        input_scale_(find(arguments.input_scales) + turn.input_piece),
+        weight_scale_(find(phase.weight_scales) + turn.weight_piece) {
+    lay_down_inputs();
+    sm90::publish_to_tma();
+    sm90::sync_warpgroup(group());
+  }
+
+  __device__ void add(const Cursor& stage, int pieces, float (&sums)[4]) {
+    SharedState& shared = shared_state();
+    const int lane = lane_index();
+    const sm90::TileDescriptor weights(shared_address(stage.piece<Fp8Math>(group() * kGroupWarps)));
+    const sm90::TileDescriptor tokens(shared_address(shared.token_tiles[turn_][group()]));
+    float products[4] = {};
+    wait_for(stage);
+    sm90::begin_products();
+#pragma unroll
+    for (int offset = 0; offset < kLineBytes; offset += sm90::kStepBytes)
+      sm90::start_fp8_product(products, weights.at(offset), tokens.at(offset), offset > 0);
+    sm90::commit_products();
+
+    // Meanwhile, get ready for the next stage.
+    const float scale = *weight_scale_ * *input_scale_;
+    weight_scale_ += stage_pieces_;
+    input_scale_ += stage_pieces_;
+    inputs_ += stage_pieces_ * kWarpSize;
+    turn_ ^= 1;
+    lay_down_inputs();
+    sm90::publish_to_tma();
+    sm90::wait_for_products<0>();
+    sm90::pin(products);
+
+    float4* const exchange = &shared.products[turn_][warp_][lane / 4];
+    if (lane % 4 == warp_ % kGroupWarps) *exchange = {products[0], products[2], scale, 0};
+    release(stage);
+    sm90::sync_warpgroup(group());
+#pragma unroll
+    for (int i = 0; i < kGroupWarps; ++i) {
+      if (i >= pieces || !leads_) continue;
+      const float4 piece = exchange[8 * i];
+      sums[0] = fmaf(piece.x, piece.z, sums[0]);
+      sums[2] = fmaf(piece.y, piece.z, sums[2]);
+    }
+  }
+
+  __device__ void finish(float (&/*sums*/)[4]) const {}
+
+ private:
+  [[nodiscard]] __device__ int group() const { return static_cast<unsigned>(warp_) / kGroupWarps; }
+
+  // Past the end of a strand they are any bytes, whose products are not added.
+  __device__ void lay_down_inputs() const {
+    const int lane = lane_index();
+    unsigned char* const tile = shared_state().token_tiles[turn_][group()];
+    reinterpret_cast<std::uint32_t*>(tile + swizzled(warp_ % kGroupWarps * 2, lane / 4))[lane % 4] = *inputs_;
+  }
+
+  int warp_;
+  bool leads_;
+  int stage_pieces_;
+  const std::uint32_t* inputs_;
+  const float* input_scale_;
+  const float* weight_scale_;
+  // Each buffer is double, so that a stage needs only one barrier.
+  int turn_ = 0;
+};
+
+}  // namespace moekit::cuda::decode::strand
