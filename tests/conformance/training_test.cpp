@@ -296,7 +296,7 @@ TEST_P(Training, ManyRowsWithRaggedColumns) {
   check({.call = call.in({Format::int8, InputFormat::plain}), .gate_up_rank = 4, .down_rank = 4});
 }
 
-// Past 8192 slots, the adapters' kernels take longer runs of rows.
+// From 8192 slots on, the adapters' kernels take longer runs of rows.
 TEST_P(Training, AdaptersOnManySlots) {
   for (const int rank : {4, 24}) {
     check({.call = {.layer = {.experts = 3, .top_k = 3, .hidden = 72, .inter = 16},

@@ -69,6 +69,20 @@ def place(request):
     return request.param
 
 
+def test_adapters(place):
+    device, tactic = place
+    x, w_gate_up, w_down, ids, weights = layer_for(device, torch.bfloat16)
+    options = {"tactic": tactic, "batch_invariant": True}
+    for name, weight in (("gate_up_lora", w_gate_up), ("down_lora", w_down)):
+        experts, outputs, inputs = weight.shape
+        a, b = torch.randn(experts, 12, inputs) / inputs**0.5, torch.randn(experts, outputs, 12)
+        options[name] = moekit.Lora(a.to(x), b.to(x), 0.25)
+    assert_invariant(
+        lambda rows: moekit.fused_experts(x[rows], w_gate_up, w_down, ids[rows], weights[rows], **options),
+        device,
+    )
+
+
 @pytest.mark.parametrize("activation", GATED | PLAIN)
 def test_every_activation(place, activation):
     device, tactic = place

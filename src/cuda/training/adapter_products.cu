@@ -1,3 +1,6 @@
+// Except for the ring, the tensor-core kernels load their operands straight into fragments. A sum may take
+// its terms in any order, so each lane simply takes adjacent values of both operands.
+
 #include "cuda/training/adapter_products.h"
 
 #include "cuda/launch.h"
@@ -10,9 +13,12 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 // What one block takes.
+constexpr int kSplitRows = 32;
 constexpr int kShrinkRanks = 32;
 constexpr int kWidenRows = 64;
 constexpr int kWidenColumns = kWarps * 32;
+// From here on, the ring has blocks enough to fill a GPU.
+constexpr int kManyRows = 8192;
 
 // Along which dimension the matrices have the aligned runs that a kernel wants.
 enum class Runs : std::uint8_t { none, along_length, along_rank };
@@ -59,6 +65,19 @@ struct RankLine {
   }
 };
 
+// The values at eight places from `place`, of one rank.
+__device__ uint4 load_along_length(const Arguments& work, int expert, int place, int rank) {
+  const RankLine even(work.matrices, expert, place);
+  if (work.vectors == Runs::along_length) return *reinterpret_cast<const uint4*>(even.bits(rank));
+  const RankLine odd(work.matrices, expert, place + 1);
+  const int rows = work.matrices.order.interleaved ? 1 : 2;
+  const auto pair = [&](int i) -> std::uint32_t {
+    return even.bits(rank)[i * rows * even.part.row_stride] | odd.bits(rank)[i * rows * odd.part.row_stride]
+                                                                  << 16;
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
 // The values of four ranks from `rank`.
 __device__ uint2 load_along_rank(const Arguments& work, const RankLine& line, int rank) {
   const int count = work.matrices.rank - rank;
@@ -68,158 +87,82 @@ __device__ uint2 load_along_rank(const Arguments& work, const RankLine& line, in
   return {value(0) | value(1) << 16, value(2) | value(3) << 16};
 }
 
-// A block takes kRows rows through a ring of stages, each with a line of every row and 64 places of the
-// matrices. Blocks that run together are at about the same place, so they find each other's tokens in L2.
-template <int kTileRows, int kRingStages>
-struct Shrink {
-  static constexpr int kRows = kTileRows;
-  static constexpr int kStages = kRingStages;
-  static constexpr int kThreads = 4 * kWarpSize;
-  static constexpr int kPlaces = kLineBytes / 2;
-  static constexpr int kRowsPerPass = kThreads / kLineChunks;
-  static constexpr int kRowBytes = kRows * kLineBytes;
-  static constexpr int kStageBytes = kRowBytes + kShrinkRanks * kLineBytes;
-
-  // In a stage, a line holds one rank. With Runs::along_rank, it holds all ranks of two places.
-  static __device__ std::uint32_t offset_along_rank(int place, int rank) {
-    return swizzled(place % 32, place / 32 * 4 + rank / kVector);
-  }
-
-  // `source` is where this thread copies from, and lasts from one stage to the next.
-  static __device__ void load_matrices(const Arguments& work, int expert, int first_place, int first_rank,
-                                       unsigned char* stage, const std::uint16_t*& source) {
-    const ThinMatrices& matrices = work.matrices;
-    const int ranks = min(matrices.rank - first_rank, kShrinkRanks);
-    const int places = work.input.width - first_place;
-    const auto address_of = [&](int place, int rank) {
-      return RankLine(matrices, expert, first_place + place).bits(first_rank + rank);
-    };
-    if (work.vectors == Runs::none) {
-#pragma unroll 4
-      for (int index = threadIdx.x; index < ranks * kPlaces; index += kThreads) {
-        const int place = index % kPlaces;
-        auto* chunk = reinterpret_cast<std::uint16_t*>(stage + swizzled(index / kPlaces, place / kVector));
-        chunk[place % kVector] = place < places ? *address_of(place, index / kPlaces) : 0;
-      }
-      return;
-    }
-    const bool by_rank = work.vectors == Runs::along_rank;
-    const int place = by_rank ? threadIdx.x / 2 : threadIdx.x % kLineChunks * kVector;
-    const int rank = by_rank ? threadIdx.x % 2 * kVector : threadIdx.x / kLineChunks;
-    if (first_place > 0 && matrices.order.parts == 1) {
-      source += kPlaces * matrices.parts[0].row_stride;
-    } else if (place < places) {
-      source = address_of(place, rank);
-    }
-    const auto copy = [&](int own_rank, const void* from) {
-      const std::uint32_t offset =
-          by_rank ? offset_along_rank(place, own_rank) : swizzled(own_rank, place / kVector);
-      copy_chunk(shared_address(stage) + offset, from, place < places && own_rank < ranks);
-    };
-    // A product's columns past the ranks are never stored, so their lines may hold anything.
-    copy(rank, source);
-    if (ranks > 16) copy(rank + 16, place < places ? address_of(place, rank + 16) : source);
-  }
-
-  // Two operands of mma.sync: those of 16 places for each 8 of 16 ranks.
-  static __device__ void read_matrices(const Arguments& work, Fragment& values, std::uint32_t stage,
-                                       int place, int rank) {
-    const int lane = threadIdx.x % kWarpSize;
-    if (work.vectors == Runs::along_rank)
-      return sm80::load_matrices<true>(values,
-                                       stage + offset_along_rank(place + lane % 16, rank + lane / 16 * 8));
-    sm80::load_matrices<false>(
-        values, stage + swizzled(rank + lane / 16 * 8 + lane % 8, place / kVector + lane / 8 % 2));
-  }
-};
-
-// Both sum a row's products in the same order. The second covers the latency of a few rows.
-using ShrinkMany = Shrink<128, 3>;
-using ShrinkFew = Shrink<32, 12>;
-constexpr int kMostFewRows = 8192;
-
-// A warp multiplies 32 rows.
-template <typename T, typename Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 3) shrink_kernel(const __grid_constant__ Arguments work) {
-  extern __shared__ __align__(128) unsigned char shared[];
+// For few rows. The warps take runs of 64 inputs in turn, and their sums are added in a fixed order.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 2) split_shrink_kernel(const __grid_constant__ Arguments work) {
+  constexpr int kGroups = kSplitRows / 16;
+  constexpr int kEighths = kShrinkRanks / 8;
+  __shared__ float warp_sums[kWarps][kSplitRows][kShrinkRanks + 1];
   wait_for_previous_kernel();
-  const TokenTile tile = own_rows<Shape::kRows>(work);
+  const TokenTile tile = own_rows<kSplitRows>(work);
   if (tile.rows <= 0) return;
   const int lane = threadIdx.x % kWarpSize;
-  const int own_row = threadIdx.x / kWarpSize * 32;
-  const int line = threadIdx.x / kLineChunks;
-  const int chunk = threadIdx.x % kLineChunks;
+  const int warp = threadIdx.x / kWarpSize;
   const int first_rank = blockIdx.x % work.across * kShrinkRanks;
   const int ranks = work.matrices.rank - first_rank;
-  std::uint32_t rows[Shape::kRows / Shape::kRowsPerPass];
+  // Rows past the last, which are never stored, repeat it.
+  const T* rows[2 * kGroups];
 #pragma unroll
-  for (int pass = 0; pass < std::ssize(rows); ++pass) {
-    rows[pass] = work.input.index_of(work.sorted,
-                                     tile.first_row + min(pass * Shape::kRowsPerPass + line, tile.rows - 1));
+  for (int i = 0; i < 2 * kGroups; ++i) {
+    const int row = tile.first_row + min(8 * i + lane / 4, tile.rows - 1);
+    rows[i] =
+        static_cast<const T*>(work.input.data) + work.input.index_of(work.sorted, row) * work.input.stride;
   }
 
-  const auto* matrix_source = static_cast<const std::uint16_t*>(work.matrices.parts[0].data);
-  float sums[2][kShrinkRanks / 2] = {};
-  const int steps = ceil_div(work.input.width, Shape::kPlaces);
-  const auto stage_of = [](unsigned step) { return shared + step % Shape::kStages * Shape::kStageBytes; };
+  float sums[kGroups][kEighths][4] = {};
 #pragma unroll 1
-  for (int step = 1 - Shape::kStages; step < steps; ++step) {
-    wait_for_copies<Shape::kStages - 2>();
-    __syncthreads();
-    if (const int ahead = step + Shape::kStages - 1; ahead < steps) {
-      const int place = ahead * Shape::kPlaces + chunk * kVector;
-      const T* source = static_cast<const T*>(work.input.data) + (place < work.input.width ? place : 0);
+  for (int first = warp * 64; first < work.input.width; first += kWarps * 64) {
+    const auto place_of = [&](int half) { return first + half * 32 + lane % 4 * kVector; };
+    uint4 inputs[2][2 * kGroups] = {};
 #pragma unroll
-      for (int pass = 0; pass < std::ssize(rows); ++pass) {
-        const int row = pass * Shape::kRowsPerPass + line;
-        copy_chunk(shared_address(stage_of(ahead)) + swizzled(row, chunk),
-                   row_address(source, rows[pass], work.input.stride * sizeof(T)),
-                   place < work.input.width && row < tile.rows);
-      }
-      Shape::load_matrices(work, tile.expert, ahead * Shape::kPlaces, first_rank,
-                           stage_of(ahead) + Shape::kRowBytes, matrix_source);
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      if (place_of(i % 2) < work.input.width)
+        inputs[i % 2][i / 2] = __ldcg(reinterpret_cast<const uint4*>(rows[i / 2] + place_of(i % 2)));
     }
-    commit_copies();
-    if (step < 0 || own_row >= tile.rows) continue;
-    const std::uint32_t stage = shared_address(stage_of(step));
 #pragma unroll
-    for (int place = 0; place < Shape::kPlaces; place += 16) {
-      Fragment inputs[2];
+    for (int pair = 0; pair < kEighths; pair += 2) {
+      if (8 * pair >= ranks) break;
+      uint4 values[4] = {};
 #pragma unroll
-      for (int group = 0; group < 2; ++group) {
-        sm80::load_matrices<false>(
-            inputs[group], stage + swizzled(own_row + 16 * group + lane % 16, place / kVector + lane / 16));
+      for (int i = 0; i < 4; ++i) {
+        const int rank = 8 * (pair + i / 2) + lane / 4;
+        if (place_of(i % 2) < work.input.width && rank < ranks)
+          values[i] = load_along_length(work, tile.expert, place_of(i % 2), first_rank + rank);
       }
 #pragma unroll
-      for (int rank = 0; rank < kShrinkRanks; rank += 16) {
-        if (rank >= ranks) break;
-        Fragment values;
-        Shape::read_matrices(work, values, stage + Shape::kRowBytes, place, rank);
-#pragma unroll
-        for (int group = 0; group < 2; ++group)
-          sm80::multiply_fragments<T>(&sums[group][rank / 2], inputs[group], values);
+      for (int i = 0; i < 4 * kGroups; ++i) {
+        const uint4& lower = inputs[i % 2][i / 4 * 2];
+        const uint4& upper = inputs[i % 2][i / 4 * 2 + 1];
+        float* const own = sums[i / 4][pair + i % 4 / 2];
+        sm80::mma<T>(own, {lower.x, upper.x, lower.y, upper.y}, values[i % 4].x, values[i % 4].y);
+        sm80::mma<T>(own, {lower.z, upper.z, lower.w, upper.w}, values[i % 4].z, values[i % 4].w);
       }
     }
   }
 
 #pragma unroll
-  for (int group = 0; group < 2; ++group) {
-#pragma unroll
-    for (int index = 0; index < kShrinkRanks / 2; index += 2) {
-      const int row = own_row + 16 * group + index / 2 % 2 * 8 + lane / 4;
-      const int rank = index / 4 * 8 + lane % 4 * 2;
-      if (row >= tile.rows || first_rank + rank >= work.stride) continue;
-      const float pair[] = {rank < ranks ? work.scale * sums[group][index] : 0,
-                            rank + 1 < ranks ? work.scale * sums[group][index + 1] : 0};
-      write_rounded(static_cast<T*>(work.result) + (tile.first_row + row) * work.stride + first_rank + rank,
-                    pair);
-    }
+  for (int i = 0; i < kGroups * kEighths * 4; ++i) {
+    const int group = i / (kEighths * 4);
+    const int eighth = i / 4 % kEighths;
+    warp_sums[warp][16 * group + i / 2 % 2 * 8 + lane / 4][8 * eighth + lane % 4 * 2 + i % 2] =
+        sums[group][eighth][i % 4];
   }
+  __syncthreads();
+  constexpr int kOwn = kSplitRows * kShrinkRanks / kThreads;
+  const int row = threadIdx.x / (kShrinkRanks / kOwn);
+  const int rank = threadIdx.x % (kShrinkRanks / kOwn) * kOwn;
+  if (row >= tile.rows || first_rank + rank >= work.stride) return;
+  float results[kOwn] = {};
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    for (const auto& part : warp_sums) results[i] += part[row][rank + i];
+    results[i] = rank + i < ranks ? work.scale * results[i] : 0;
+  }
+  write_rounded(static_cast<T*>(work.result) + (tile.first_row + row) * work.stride + first_rank + rank,
+                results);
 }
 
-// It loads its operands straight into fragments. A sum may take its terms in any order, so a lane takes
-// adjacent values of both. A warp takes 32 outputs, which it deals among four products so that each lane gets
-// eight adjacent ones.
+// A warp takes 32 outputs, which it deals among four products so that each lane gets eight adjacent ones.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2) widen_kernel(const __grid_constant__ Arguments work) {
   constexpr int kGroups = kWidenRows / 16;
@@ -286,6 +229,152 @@ __global__ void __launch_bounds__(kThreads, 2) widen_kernel(const __grid_constan
   });
 }
 
+// For many rows. A block takes kRows rows through a ring of stages, each with a line of every row and 64
+// places of the matrices. Blocks that run together are at about the same place, so they find each other's
+// tokens in L2.
+namespace ring {
+
+constexpr int kRows = 128;
+constexpr int kStages = 3;
+constexpr int kThreads = 4 * kWarpSize;
+constexpr int kPlaces = kLineBytes / 2;
+constexpr int kRowsPerPass = kThreads / kLineChunks;
+constexpr int kRowBytes = kRows * kLineBytes;
+constexpr int kStageBytes = kRowBytes + kShrinkRanks * kLineBytes;
+
+// In a stage, a line holds one rank. With Runs::along_rank, it holds all ranks of two places.
+__device__ std::uint32_t offset_along_rank(int place, int rank) {
+  return swizzled(place % 32, place / 32 * 4 + rank / kVector);
+}
+
+// `source` is where this thread copies from, and lasts from one stage to the next.
+__device__ void copy_matrices(const Arguments& work, int expert, int first_place, int first_rank,
+                              unsigned char* stage, const std::uint16_t*& source) {
+  const ThinMatrices& matrices = work.matrices;
+  const int ranks = min(matrices.rank - first_rank, kShrinkRanks);
+  const int places = work.input.width - first_place;
+  const auto address_of = [&](int place, int rank) {
+    return RankLine(matrices, expert, first_place + place).bits(first_rank + rank);
+  };
+  if (work.vectors == Runs::none) {
+#pragma unroll 4
+    for (int index = threadIdx.x; index < ranks * kPlaces; index += kThreads) {
+      const int place = index % kPlaces;
+      auto* chunk = reinterpret_cast<std::uint16_t*>(stage + swizzled(index / kPlaces, place / kVector));
+      chunk[place % kVector] = place < places ? *address_of(place, index / kPlaces) : 0;
+    }
+    return;
+  }
+  const bool by_rank = work.vectors == Runs::along_rank;
+  const int place = by_rank ? threadIdx.x / 2 : threadIdx.x % kLineChunks * kVector;
+  const int rank = by_rank ? threadIdx.x % 2 * kVector : threadIdx.x / kLineChunks;
+  if (first_place > 0 && matrices.order.parts == 1) {
+    source += kPlaces * matrices.parts[0].row_stride;
+  } else if (place < places) {
+    source = address_of(place, rank);
+  }
+  const auto copy = [&](int own_rank, const void* from) {
+    const std::uint32_t offset =
+        by_rank ? offset_along_rank(place, own_rank) : swizzled(own_rank, place / kVector);
+    copy_chunk(shared_address(stage) + offset, from, place < places && own_rank < ranks);
+  };
+  // A product's columns past the ranks are never stored, so their lines may hold anything.
+  copy(rank, source);
+  if (ranks > 16) copy(rank + 16, place < places ? address_of(place, rank + 16) : source);
+}
+
+// Two operands of mma.sync: those of 16 places for each 8 of 16 ranks.
+__device__ void read_matrices(const Arguments& work, Fragment& values, std::uint32_t stage, int place,
+                              int rank) {
+  const int lane = threadIdx.x % kWarpSize;
+  if (work.vectors == Runs::along_rank)
+    return sm80::load_matrices<true>(values,
+                                     stage + offset_along_rank(place + lane % 16, rank + lane / 16 * 8));
+  sm80::load_matrices<false>(
+      values, stage + swizzled(rank + lane / 16 * 8 + lane % 8, place / kVector + lane / 8 % 2));
+}
+
+// A warp multiplies 32 rows.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 3) shrink_kernel(const __grid_constant__ Arguments work) {
+  extern __shared__ __align__(128) unsigned char shared[];
+  wait_for_previous_kernel();
+  const TokenTile tile = own_rows<kRows>(work);
+  if (tile.rows <= 0) return;
+  const int lane = threadIdx.x % kWarpSize;
+  const int own_row = threadIdx.x / kWarpSize * 32;
+  const int line = threadIdx.x / kLineChunks;
+  const int chunk = threadIdx.x % kLineChunks;
+  const int first_rank = blockIdx.x % work.across * kShrinkRanks;
+  const int ranks = work.matrices.rank - first_rank;
+  std::uint32_t rows[kRows / kRowsPerPass];
+#pragma unroll
+  for (int pass = 0; pass < std::ssize(rows); ++pass) {
+    rows[pass] =
+        work.input.index_of(work.sorted, tile.first_row + min(pass * kRowsPerPass + line, tile.rows - 1));
+  }
+
+  const auto* matrix_source = static_cast<const std::uint16_t*>(work.matrices.parts[0].data);
+  float sums[2][kShrinkRanks / 2] = {};
+  const int steps = ceil_div(work.input.width, kPlaces);
+  const auto stage_of = [](unsigned step) { return shared + step % kStages * kStageBytes; };
+#pragma unroll 1
+  for (int step = 1 - kStages; step < steps; ++step) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    if (const int ahead = step + kStages - 1; ahead < steps) {
+      const int place = ahead * kPlaces + chunk * kVector;
+      const T* source = static_cast<const T*>(work.input.data) + (place < work.input.width ? place : 0);
+#pragma unroll
+      for (int pass = 0; pass < std::ssize(rows); ++pass) {
+        const int row = pass * kRowsPerPass + line;
+        copy_chunk(shared_address(stage_of(ahead)) + swizzled(row, chunk),
+                   row_address(source, rows[pass], work.input.stride * sizeof(T)),
+                   place < work.input.width && row < tile.rows);
+      }
+      copy_matrices(work, tile.expert, ahead * kPlaces, first_rank, stage_of(ahead) + kRowBytes,
+                    matrix_source);
+    }
+    commit_copies();
+    if (step < 0 || own_row >= tile.rows) continue;
+    const std::uint32_t stage = shared_address(stage_of(step));
+#pragma unroll
+    for (int place = 0; place < kPlaces; place += 16) {
+      Fragment inputs[2];
+#pragma unroll
+      for (int group = 0; group < 2; ++group) {
+        sm80::load_matrices<false>(
+            inputs[group], stage + swizzled(own_row + 16 * group + lane % 16, place / kVector + lane / 16));
+      }
+#pragma unroll
+      for (int rank = 0; rank < kShrinkRanks; rank += 16) {
+        if (rank >= ranks) break;
+        Fragment values;
+        read_matrices(work, values, stage + kRowBytes, place, rank);
+#pragma unroll
+        for (int group = 0; group < 2; ++group)
+          sm80::multiply_fragments<T>(&sums[group][rank / 2], inputs[group], values);
+      }
+    }
+  }
+
+#pragma unroll
+  for (int group = 0; group < 2; ++group) {
+#pragma unroll
+    for (int index = 0; index < kShrinkRanks / 2; index += 2) {
+      const int row = own_row + 16 * group + index / 2 % 2 * 8 + lane / 4;
+      const int rank = index / 4 * 8 + lane % 4 * 2;
+      if (row >= tile.rows || first_rank + rank >= work.stride) continue;
+      const float pair[] = {rank < ranks ? work.scale * sums[group][index] : 0,
+                            rank + 1 < ranks ? work.scale * sums[group][index + 1] : 0};
+      write_rounded(static_cast<T*>(work.result) + (tile.first_row + row) * work.stride + first_rank + rank,
+                    pair);
+    }
+  }
+}
+
+}  // namespace ring
+
 // In the general kernels a block takes one row.
 __global__ void __launch_bounds__(kThreads) general_shrink_kernel(const __grid_constant__ Arguments work) {
   wait_for_previous_kernel();
@@ -346,14 +435,6 @@ void launch(void (*kernel)(Arguments), LaunchShape shape, Arguments arguments, i
   launch_chained(kernel, shape, arguments, stream);
 }
 
-template <typename Shape>
-void launch_shrink(const Arguments& arguments, void* stream) {
-  launch(arguments.input.type == DType::fp16 ? shrink_kernel<__half, Shape>
-                                             : shrink_kernel<__nv_bfloat16, Shape>,
-         {.threads = Shape::kThreads, .shared_bytes = Shape::kStages * Shape::kStageBytes}, arguments,
-         Shape::kRows, stream);
-}
-
 }  // namespace
 
 Rows AdapterProducts::shrink(const Rows& input, const ThinMatrices& matrices, float scale,
@@ -369,8 +450,15 @@ Rows AdapterProducts::shrink(const Rows& input, const ThinMatrices& matrices, fl
     if (has_runs(matrices, direction, kVector)) arguments.vectors = direction;
   }
   arguments.across = ceil_div(matrices.rank, kShrinkRanks);
-  const bool few = sorted_.slots.count <= kMostFewRows;
-  (few ? launch_shrink<ShrinkFew> : launch_shrink<ShrinkMany>)(arguments, stream_);
+  const bool fp16 = input.type == DType::fp16;
+  if (batch_invariant_ || sorted_.slots.count < kManyRows) {
+    launch(fp16 ? split_shrink_kernel<__half> : split_shrink_kernel<__nv_bfloat16>, {.threads = kThreads},
+           arguments, kSplitRows, stream_);
+  } else {
+    launch(fp16 ? ring::shrink_kernel<__half> : ring::shrink_kernel<__nv_bfloat16>,
+           {.threads = ring::kThreads, .shared_bytes = std::size_t{ring::kStages} * ring::kStageBytes},
+           arguments, ring::kRows, stream_);
+  }
   return rows;
 }
 

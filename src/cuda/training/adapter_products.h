@@ -28,8 +28,8 @@ constexpr int padded_rank(int rank) { return round_up(rank, 16); }
 class AdapterProducts {
  public:
   // For tensor cores, all rows must have vectors, and the parts' lengths be multiples of 8.
-  AdapterProducts(const SortedSlots& sorted, bool tensor_cores, void* stream)
-      : sorted_(sorted), tensor_cores_(tensor_cores), stream_(stream) {}
+  AdapterProducts(const SortedSlots& sorted, bool tensor_cores, void* stream, bool batch_invariant = false)
+      : sorted_(sorted), tensor_cores_(tensor_cores), batch_invariant_(batch_invariant), stream_(stream) {}
 
   // Writes scale·input·matrices at `result`, and returns those rows.
   Rows shrink(const Rows& input, const ThinMatrices& matrices, float scale, void* result) const;
@@ -42,6 +42,7 @@ class AdapterProducts {
  private:
   SortedSlots sorted_;
   bool tensor_cores_;
+  bool batch_invariant_;
   void* stream_;
 };
 

@@ -39,6 +39,7 @@ class GpuTraining final : public TrainingExecutor {
   GpuTraining(const LayerSpec& spec, Device device, const TrainingOptions& options)
       : setup_{spec,
                options.max_rank,
+               options.batch_invariant,
                GemmKernels(spec, device, options.max_tokens, options.tactic),
                device_info(device.index).multiprocessors,
                Counters(device.index, 1),

@@ -11,8 +11,8 @@
 namespace moekit::cuda::training {
 namespace {
 
-// Only the adapters' kernels read these tiles, and they cut them shorter.
-constexpr int kTileRows = 256;
+// Only the adapters' kernels read these tiles, and some cut them shorter.
+constexpr int kTileRows = 128;
 
 struct Workspace {
   Sorting sorting;
@@ -49,7 +49,8 @@ class AdaptedForward {
         sorted_(workspace.sorting.run(
             Slots::of({spec_->first_expert, spec_->experts}, call.batch.topk_ids, call.batch.topk_weights),
             {.tile_rows = kTileRows}, stream)),
-        products_(sorted_, setup.gemms.choose(call.batch.x).family != Family::simt, stream),
+        products_(sorted_, setup.gemms.choose(call.batch.x).family != Family::simt, stream,
+                  setup.batch_invariant),
         taps_{.sums = setup.taps(call.saved),
               .intermediate = adapters_.down_a.given() ? workspace.intermediate : nullptr} {}
 

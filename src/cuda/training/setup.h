@@ -11,6 +11,7 @@ namespace moekit::cuda::training {
 struct Setup {
   LayerSpec spec;
   int max_rank;
+  bool batch_invariant;
   GemmKernels gemms;
   int multiprocessors;
   Counters next_ticket;
