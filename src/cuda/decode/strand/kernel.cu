@@ -125,25 +125,29 @@ __device__ void load_weights(const Arguments& arguments, int index) {
 template <typename Math>
 __device__ void multiply(const Arguments& arguments, const Share& share, int warp, Cursor& stage) {
   const Phase& phase = arguments.phases[share.gemm()];
+  const int pieces = uniform(phase.pieces);
+  const int round_strands = uniform(phase.round_strands);
 #pragma unroll 1
-  for (int first = 0; first < share.strands(); first += phase.round_strands) {
+  for (int first = 0; first < share.strands(); first += round_strands) {
     // Without it, ptxas loses sight of the warp's convergence.
     __syncwarp();
-    const Round round(min(share.strands() - first, phase.round_strands));
-    const int place = Math::place_of(arguments, round, warp);
+    const Round round(min(share.strands() - first, round_strands));
+    const int place = Math::kSharesStrands ? warp : warp << round.shift;
+    const int in_round = Math::kSharesStrands ? round.strand_at(warp) : warp;
+    const int own_piece = Math::kSharesStrands ? round.piece_at(warp) : 0;
     // A warp with no strand of its own goes through the motions with the last.
-    const int strand = first + min(round.strand_at(place), round.strands - 1);
-    const int own_piece = round.piece_at(place);
+    const bool has_strand = in_round < round.strands;
+    const int strand = first + min(in_round, round.strands - 1);
     const StrandNote note = find(phase.notes)[strand];
     Math math(arguments, phase,
-              {round, place, note.input_row * phase.pieces + own_piece, strand * phase.pieces + own_piece});
+              {round, place, has_strand, own_piece, note.input_row * pieces + own_piece,
+               strand * pieces + own_piece});
     float sums[4] = {};
 #pragma unroll 1
-    for (int piece = 0; piece < phase.pieces; piece += round.stage_pieces(), stage.advance(arguments))
-      math.add(stage, min(round.stage_pieces(), phase.pieces - piece), sums);
+    for (int piece = 0; piece < pieces; piece += round.stage_pieces(), stage.advance(arguments))
+      math.add(stage, min(round.stage_pieces(), pieces - piece), sums);
     math.finish(sums);
-    if (round.strand_at(place) < round.strands && own_piece == 0)
-      store_strand<Math>(phase, strand, note, share.gemm() == 1, sums);
+    if (has_strand && own_piece == 0) store_strand<Math>(phase, strand, note, share.gemm() == 1, sums);
   }
 }
 
@@ -198,13 +202,19 @@ void launch_math(const Arguments& arguments, void* stream) {
                  arguments, stream);
 }
 
+template <typename Codec>
+void launch_four_bits(const Arguments& arguments, void* stream) {
+  if (arguments.splits_strands) return launch_math<ChainMath<Codec, true>>(arguments, stream);
+  launch_math<ChainMath<Codec>>(arguments, stream);
+}
+
 template <typename T>
 void launch_format(const Arguments& arguments, void* stream) {
   const Format format = arguments.gemms[0].format;
   if (!is_quantized(format)) return launch_math<ChainMath<Dense<T>>>(arguments, stream);
-  if (format == Format::nvfp4) return launch_math<ChainMath<Nvfp4<T>>>(arguments, stream);
+  if (format == Format::nvfp4) return launch_four_bits<Nvfp4<T>>(arguments, stream);
   if constexpr (!kIsHalf<T>) {
-    if (format == Format::mxfp4) return launch_math<ChainMath<Mxfp4<T>>>(arguments, stream);
+    if (format == Format::mxfp4) return launch_four_bits<Mxfp4<T>>(arguments, stream);
   }
   launch_math<Fp8Math<T>>(arguments, stream);
 }

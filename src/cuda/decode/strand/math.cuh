@@ -8,7 +8,7 @@
 //
 // An object is one warp's part in one round. Each class has the constants kBits, kPieceBytes and kFactor,
 // and:
-//   place_of(arguments, round, warp), the first place that a warp reads;
+//   kSharesStrands, whether each warp takes the piece in its own place, and not a whole strand;
 //   add(stage, pieces, sums), which waits for a stage with so many pieces of each strand, adds them and
 //   releases it; finish(sums), after which the warp at a strand's first place has its sums.
 // All tokens of a product are the same one, so sums 0 and 2 are those of rows lane / 4 and lane / 4 + 8.
@@ -21,6 +21,9 @@ inline constexpr int kGroupWarps = 4;
 struct Turn {
   Round round;
   int place;
+  bool has_strand;
+  // Its own, among those of its strand in a stage.
+  int piece;
   // That of the first stage, among all pieces of the inputs, and of the share.
   int input_piece;
   int weight_piece;
@@ -49,8 +52,8 @@ struct Piece {
 };
 
 // A warp takes a strand through one chain of mma.sync, which sums 16 inputs just as wgmma does. Or, if
-// strands may be split, each warp takes the piece in its own place.
-template <typename Codec>
+// kSplits is set, each warp takes the piece in its own place.
+template <typename Codec, bool kSplits = false>
 class ChainMath {
  public:
   static_assert(Codec::kScaling == Scaling::folded);
@@ -59,26 +62,21 @@ class ChainMath {
   static constexpr int kSlabs = box_depth(kBits) / kRecordDepth;
   static constexpr int kPieceBytes = kBits == 4 ? kSlabs * Codec::kRecordBytes / 2 : kStrandRows * kLineBytes;
   static constexpr float kFactor = Codec::kFactor;
-
-  static __device__ int place_of(const Arguments& arguments, const Round& round, int warp) {
-    return splits(arguments) ? warp : warp << round.shift;
-  }
+  static constexpr bool kSharesStrands = kSplits;
 
   __device__ ChainMath(const Arguments& arguments, const Phase& /*phase*/, const Turn& turn)
-      : round_(turn.round),
-        place_(turn.place),
-        splits_(splits(arguments) && round_.shift > 0),
+      : turn_(turn),
         inputs_(shared_address(find(arguments.inputs)) + turn.input_piece * kInputBytes +
                 lane_index() / 8 * kChunkBytes) {}
 
   __device__ void add(const Cursor& stage, int pieces, float (&sums)[4]) {
-    Piece piece{stage.piece<ChainMath>(place_)};
-    int left = round_.strand_at(place_) < round_.strands ? pieces - round_.piece_at(place_) : 0;
-    if (splits_) left = min(left, 1);
+    Piece piece{stage.piece<ChainMath>(turn_.place)};
+    const int own_pieces = kSplits ? int{turn_.piece < pieces} : pieces;
+    const int input_step = kInputBytes << (kSplits ? turn_.round.shift : 0);
     wait_for(stage);
 #pragma unroll 1
-    for (std::uint32_t inputs = inputs_; left > 0;
-         --left, piece.bytes += kPieceBytes, inputs += kInputBytes) {
+    for (int left = turn_.has_strand ? own_pieces : 0; left > 0;
+         --left, piece.bytes += kPieceBytes, inputs_ += input_step) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         Codec codec;
@@ -86,7 +84,7 @@ class ChainMath {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           Fragment tokens;
-          sm80::load_matrices<false>(tokens, inputs + (2 * slab + half) * 4 * kChunkBytes);
+          sm80::load_matrices<false>(tokens, inputs_ + (2 * slab + half) * 4 * kChunkBytes);
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
             Fragment weights;
@@ -97,31 +95,26 @@ class ChainMath {
       }
     }
     release(stage);
-    inputs_ += kInputBytes << round_.shift;
   }
 
   __device__ void finish(float (&sums)[4]) const {
-    if (!splits_) return;
-    float4* const exchange = &shared_state().products[0][place_][lane_index() / 4];
+    if (!kSplits || turn_.round.shift == 0) return;
+    float4* const exchange = &shared_state().products[0][turn_.place][lane_index() / 4];
     if (lane_index() % 4 == 0) *exchange = {sums[0], sums[2], 0, 0};
-    sm90::sync_warpgroup(place_ / kGroupWarps);
+    sm90::sync_warpgroup(turn_.place / kGroupWarps);
 #pragma unroll
     for (int i = 1; i < kGroupWarps; ++i) {
-      if (round_.piece_at(place_) + i >= round_.stage_pieces()) continue;
+      if (turn_.piece + i >= turn_.round.stage_pieces()) continue;
       sums[0] += exchange[8 * i].x;
       sums[2] += exchange[8 * i].y;
     }
-    sm90::sync_warpgroup(place_ / kGroupWarps);
+    sm90::sync_warpgroup(turn_.place / kGroupWarps);
   }
 
  private:
   static constexpr int kInputBytes = box_depth(kBits) * sizeof(Type);
 
-  static __device__ bool splits(const Arguments& arguments) { return kBits == 4 && arguments.splits_strands; }
-
-  Round round_;
-  int place_;
-  bool splits_;
+  Turn turn_;
   std::uint32_t inputs_;
 };
 
@@ -134,14 +127,11 @@ class Fp8Math {
   static constexpr int kBits = 8;
   static constexpr int kPieceBytes = kStrandRows * kLineBytes;
   static constexpr float kFactor = 1;
-
-  static __device__ int place_of(const Arguments& /*arguments*/, const Round& /*round*/, int warp) {
-    return warp;
-  }
+  static constexpr bool kSharesStrands = true;
 
   __device__ Fp8Math(const Arguments& arguments, const Phase& phase, const Turn& turn)
       : warp_(turn.place),
-        leads_(turn.round.piece_at(turn.place) == 0),
+        leads_(turn.piece == 0),
         stage_pieces_(turn.round.stage_pieces()),
         inputs_(reinterpret_cast<const std::uint32_t*>(find(arguments.inputs)) +
                 turn.input_piece * kWarpSize + lane_index()),
