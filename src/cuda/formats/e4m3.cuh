@@ -16,12 +16,6 @@ class E4m3 {
   // A row's term is the factor that corrects the bias of its exponents.
   static constexpr std::uint32_t kPlainTerm = both_halves(power_of_two<T>(kIsHalf<T> ? 8 : 120));
 
-  // bf16 has the range to take an MXFP8 scale into that factor too, less kMxFactor. Past it, that is
-  // infinite.
-  static __device__ std::uint32_t term_for_exponent(std::uint32_t exponent) requires(!kIsHalf<T>) {
-    return both_halves(min(exponent + 120 - kMxfp4Shift, 255) << 7);
-  }
-
   template <typename Tile>
   __device__ void read(const Tile& tile, int row, int slab) {
     rows_ = {tile.lines(slab), row, slab};
@@ -43,6 +37,17 @@ class E4m3 {
 
  private:
   ByteRows rows_;
+};
+
+// bf16 has the range to take an MXFP8 scale into a row's term too, less kMxFactor. Past it, that is infinite.
+struct FoldedMxfp8 : E4m3<__nv_bfloat16> {
+  static constexpr Scaling kScaling = Scaling::exponents;
+  static constexpr float kFactor = kMxFactor;
+
+  // For an exponent in each half of a word.
+  static __device__ std::uint32_t factors_of(std::uint32_t exponents) {
+    return __vminu2(exponents + both_halves(120 - kMxfp4Shift), both_halves(255)) << 7;
+  }
 };
 
 }  // namespace moekit::cuda

@@ -25,6 +25,8 @@ enum class Scaling : std::uint8_t {
   inline_blocks,
   // The sums of each group are multiplied by a scale from the projection's own tensor.
   groups,
+  // Each 32 inputs have a power of two in that tensor, which goes into the fragments as the row's term.
+  exponents,
 };
 
 // What a codec needs to know of the current group of each of a lane's two rows, such as its zero point.

@@ -5,6 +5,12 @@
 
 namespace moekit::cuda {
 
+// The index of a row's first scale.
+__device__ inline std::int64_t scale_of_row(const Matrices& matrices, int expert, unsigned row) {
+  const ScaleGrid& grid = matrices.grid;
+  return matrices.scales.index(expert, grid.rows == 1 ? row : (row + grid.row_offset) / grid.rows, 0);
+}
+
 // The rows whose sums a thread holds: two, 8 apart, in each of kGroups groups of 16.
 template <int kGroups>
 struct ThreadRows {
@@ -23,12 +29,10 @@ struct ThreadRows {
     }
   }
 
-  // The index of a row's first scale. Rows past the edge, which are never stored, take the last one's.
+  // Rows past the edge, which are never stored, take the last one's scales.
   [[nodiscard]] __device__ std::int64_t first_scale(const Gemm& gemm, int expert, int group,
                                                     int upper) const {
-    const ScaleGrid& grid = matrices[group]->grid;
-    const unsigned row = min(lower_row[group] + 8 * upper, gemm.width - 1) + grid.row_offset;
-    return matrices[group]->scales.index(expert, grid.rows == 1 ? row : row / grid.rows, 0);
+    return scale_of_row(*matrices[group], expert, min(lower_row[group] + 8 * upper, gemm.width - 1));
   }
 };
 

@@ -17,16 +17,17 @@
 namespace moekit::cuda::sm90 {
 
 // Multiplies at the narrowest width that holds the tile's tokens.
-template <typename Tile, int kWidth = least_width(Tile::kFamily, Tile::kTokens)>
-__device__ __forceinline__ void multiply_piece(const Piece<Tile>& piece, Sums<Tile>& sums) {
+template <typename Tile, int kWidth = least_width(Tile::kFamily, Tile::kTokens), typename... State>
+__device__ __forceinline__ void multiply_piece(const Piece<Tile>& piece, Sums<Tile>& sums,
+                                               const State&... state) {
   if constexpr (kWidth < Tile::kTokens) {
     if (piece.rows.tile.rows > kWidth)
-      return multiply_piece < Tile, kWidth == 8 ? 16 : kWidth + 16 > (piece, sums);
+      return multiply_piece < Tile, kWidth == 8 ? 16 : kWidth + 16 > (piece, sums, state...);
   }
   // With sums shared among the widths, ptxas would copy them inside the loop and serialise the products.
   // And it keeps a register that may be read unset reserved throughout the kernel, so all start as zeros.
   Sums<Tile, kWidth> own_sums = {};
-  Tile::template multiply<kWidth>(piece, own_sums);
+  Tile::template multiply<kWidth>(piece, own_sums, state...);
 #pragma unroll
   for (int block = 0; block < Tile::kBlocks; ++block) {
 #pragma unroll
@@ -55,7 +56,11 @@ __device__ __forceinline__ void run_piece(const KernelArguments& arguments, cons
     Tile::store_first(arguments.passes[1], piece, sums);
   } else {
     Sums<Tile> sums;
-    multiply_piece(piece, sums);
+    if constexpr (expands(Tile::kFamily)) {
+      multiply_piece(piece, sums, Tile::start(piece));
+    } else {
+      multiply_piece(piece, sums);
+    }
     Tile::finish(piece, sums);
     if constexpr (Tile::kBulk) sync_consumers();
     if constexpr (requires { Tile::revise_panels(arguments, piece); }) {

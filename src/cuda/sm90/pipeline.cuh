@@ -113,6 +113,8 @@ struct SharedState {
   // The first block of a pair claims the tickets of both.
   Barrier ticket_sent[kQueueLength];
   unsigned tickets[kQueueLength];
+  // Where a copy goes that is made only to fill L1.
+  unsigned unread;
 
   static constexpr int kWarps = kWarpgroupThreads / kWarpSize;
 

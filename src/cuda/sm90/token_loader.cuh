@@ -29,6 +29,7 @@ __device__ void load_tokens(const KernelArguments& arguments, const TokenTiles& 
     const std::conditional_t<Tile::kFused, ScaleRunLoader<Tile>, ScaleLoader<Tile>> scales(gemm, rows,
                                                                                            work.part, thread);
     const int steps = Tile::stages_of(gemm) - extension_steps<Tile>(arguments);
+    if constexpr (expands(Tile::kFamily)) Tile::prefetch_scales(gemm, work, shared, thread / kWarpSize);
     if (Tile::kBulk && gemm.input_row == InputRow::sorted) {
       watcher.wait_for(arguments, work, token_tiles);
       publish_global_to_tma();
