@@ -22,6 +22,9 @@ struct Tile : Operands {
   static constexpr int kSlabs = kShapes[kTactic].slabs * (kQuantized ? 2 : 1);
   static constexpr int kStageDepth = kSlabs * kSlabDepth;
 
+  // On a multiprocessor. Narrow tiles of a short depth gain more from a fourth than from more registers.
+  static constexpr int kLeastBlocks = kQuantized && kTokens == 16 ? 4 : 2;
+
   // A warp has kRowGroups of 16 weight rows and kTokenGroups of 16 tokens. Warps take token groups in turn,
   // so that a short tile still occupies them all.
   static constexpr int kRowGroups = kRows / 16 / (kThreads / kWarpSize / kTokenWarps);
@@ -137,7 +140,8 @@ __device__ void store(const Gemm& gemm, const TileRows& rows, int weight_tile, t
 }
 
 template <typename Tile>
-__global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant__ BlockGemm work) {
+__global__ void __launch_bounds__(kThreads, Tile::kLeastBlocks)
+    mma_kernel(const __grid_constant__ BlockGemm work) {
   extern __shared__ __align__(128) unsigned char shared[];
   wait_for_previous_kernel();
   const Gemm& gemm = work.gemm;

@@ -17,20 +17,25 @@ class ExpandingMultiplier {
       : tokens_(tile.rows), scales_(gemm, tile.expert, weight_tile) {}
 
   __device__ void add_stage(const Gemm& gemm, const unsigned char* stage, typename Tile::Sums& sums) {
-    if constexpr (Codec::kScaling == Scaling::folded) {
-      if (gemm.input_scales == nullptr) return add_blocks<Scales::none>(stage, sums);
+    if constexpr (Codec::kScaling != Scaling::folded) {
+      if (scales_.fine()) return add_spans<true, Scales::of_rows>(stage, sums);
     }
-    // Only to save instructions: the bits are the same.
-    if constexpr (std::is_same_v<Codec, E4m3<T>> && Tile::kTokenGroups > 4) {
-      if (scales_.span() == kInputBlock && warp_shares_scales(gemm))
-        return add_blocks<Scales::of_warp>(stage, sums);
+    if constexpr (Codec::kScaling != Scaling::inline_blocks) {
+      if (scales_last(gemm)) return add_spans<false, Scales::none>(stage, sums);
+      // Only to save instructions: the bits are the same.
+      if constexpr (std::is_same_v<Codec, E4m3<T>> && Tile::kTokenGroups > 4) {
+        if (warp_shares_scales(gemm)) return add_spans<false, Scales::of_warp>(stage, sums);
+      }
+      add_spans<false, Scales::of_rows>(stage, sums);
     }
-    if (scales_.span() == kInputBlock) return add_blocks<Scales::of_rows>(stage, sums);
-#pragma unroll 1
-    for (unsigned slab = 0; slab < Tile::kSlabs; ++slab) {
-      add_span<2, Scales::of_rows>(stage, slab, 0, sums);
-      add_span<2, Scales::of_rows>(stage, slab, 2, sums);
-    }
+  }
+
+  // Any stage that has been filled will do.
+  __device__ void finish(const Gemm& gemm, const unsigned char* stage, typename Tile::Sums& sums) const {
+    if (!scales_last(gemm)) return;
+    scales_.scale_whole_rows(sums);
+    if (gemm.input_scales != nullptr)
+      scale_tokens(sums, reinterpret_cast<const float*>(stage + Tile::kScalesOffset));
   }
 
  private:
@@ -45,23 +50,30 @@ class ExpandingMultiplier {
            0;
   }
 
-  template <Scales kScales>
-  __device__ void add_blocks(const unsigned char* stage, typename Tile::Sums& sums) {
-#pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; slab += 2)
-      add_span<kInputBlock / 16, kScales>(stage, slab, 0, sums);
+  // Scales that never change along a row can wait for the end.
+  [[nodiscard]] __device__ bool scales_last(const Gemm& gemm) const {
+    return scales_.whole_rows() && gemm.input_scales_per_row <= 1;
   }
 
-  // Adds kSteps steps of 16 inputs, from `first_step` of `slab`.
+  template <bool kFine, Scales kScales>
+  __device__ void add_spans(const unsigned char* stage, typename Tile::Sums& sums) {
+    scales_.template enter_stage<kFine>();
+#pragma unroll
+    for (int span = 0; span < Tile::kStageDepth / kSpanDepth<kFine>; ++span)
+      add_span<kSpanDepth<kFine> / 16, kScales>(stage, span, sums);
+  }
+
+  // A span is kSteps steps of 16 inputs.
   template <int kSteps, Scales kScales>
-  __device__ void add_span(const unsigned char* stage, unsigned slab, int first_step,
-                           typename Tile::Sums& sums) {
+  __device__ void add_span(const unsigned char* stage, int span, typename Tile::Sums& sums) {
+    const int slab = span * kSteps / 4;
+    const int first_step = span * kSteps % 4;
     constexpr bool kScaled = kScales != Scales::none;
     Fragment weights[kSteps][kGroups];
     float row_scales[kGroups][2];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const std::uint32_t terms[] = {scales_.term(group, 0), scales_.term(group, 1)};
+      const std::uint32_t terms[] = {scales_.term(span, group, 0), scales_.term(span, group, 1)};
       Codec codec;
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
@@ -71,13 +83,11 @@ class ExpandingMultiplier {
         codec.expand((first_step + i) % 4, terms, weights[i][group]);
       }
 #pragma unroll
-      for (int upper = 0; upper < 2; ++upper) {
+      for (int upper = 0; upper < 2 && kScaled; ++upper) {
         const bool repeats = kScales == Scales::of_warp && group + upper > 0;
-        row_scales[group][upper] =
-            repeats ? row_scales[0][0] : scales_.scale(codec, first_step, group, upper);
+        row_scales[group][upper] = repeats ? row_scales[0][0] : scales_.scale(codec, span, group, upper);
       }
     }
-    scales_.advance();
 
     const std::uint32_t lines = shared_address(stage) + kept(token_fragment_offset());
     const auto* token_scales =
@@ -146,6 +156,7 @@ struct Expanding {
       if (step >= 0) multiplier.add_stage(gemm, shared + offset_of(step), sums);
     }
 
+    multiplier.finish(gemm, shared, sums);
     if constexpr (Codec::kFactor != 1) {
       scale_rows(sums, [&](int group, int /*upper*/) {
         const Matrices& matrices = gemm.matrices_of_half(Tile::first_row(group) / (Tile::kRows / 2));

@@ -1,92 +1,131 @@
 #pragma once
 
+#include "cuda/formats/running_scales.cuh"
 #include "cuda/formats/thread_rows.cuh"
 
 namespace moekit::cuda::sm80 {
 
-// The scales and zero points of a thread's weight rows, for one span of inputs after another. A span is 128
-// inputs where no scale changes within them, and otherwise 32. These are for codecs that bring their own.
+// Scales change only between spans: of 128 inputs or, if they are fine, of 32.
+template <bool kFine>
+inline constexpr int kSpanDepth = kFine ? 32 : kInputBlock;
+
+// The scales and zero points of a thread's weight rows, for one stage after another. This one is for codecs
+// that bring their own.
 template <typename Codec, typename Tile>
 class SpanScales {
  public:
   __device__ SpanScales(const Gemm& /*gemm*/, int /*expert*/, int /*weight_tile*/) {}
 
-  [[nodiscard]] __device__ int span() const { return Codec::kScaling == Scaling::folded ? kInputBlock : 32; }
-  [[nodiscard]] __device__ std::uint32_t term(int /*group*/, int /*upper*/) const { return 0; }
-  [[nodiscard]] __device__ float scale(const Codec& codec, int step, int /*group*/, int upper) const {
-    if constexpr (Codec::kScaling == Scaling::inline_blocks) return codec.scale(step, upper);
+  [[nodiscard]] __device__ bool fine() const { return Codec::kScaling == Scaling::inline_blocks; }
+  [[nodiscard]] __device__ bool whole_rows() const { return Codec::kScaling == Scaling::folded; }
+  template <bool kFine>
+  __device__ void enter_stage() {}
+  [[nodiscard]] __device__ std::uint32_t term(int /*span*/, int /*group*/, int /*upper*/) const { return 0; }
+  [[nodiscard]] __device__ float scale(const Codec& codec, int span, int /*group*/, int upper) const {
+    if constexpr (Codec::kScaling == Scaling::inline_blocks) return codec.scale(span % 2 * 2, upper);
     return 1;
   }
-  __device__ void advance() {}
+  __device__ void scale_whole_rows(typename Tile::Sums& /*sums*/) const {}
 };
 
-// Scales in a tensor. The four lanes that share rows each follow one of them, a span ahead of its use.
+// Scales in a tensor, which are fetched a stage ahead of their use.
 template <typename Codec, typename Tile>
 requires(Codec::kScaling == Scaling::groups) class SpanScales<Codec, Tile> {
  public:
   __device__ SpanScales(const Gemm& gemm, int expert, int weight_tile) : gemm_(gemm) {
-    const ThreadRows<1> row(gemm, weight_tile, Tile::kRows / 2, [](int /*group*/) {
-      return Tile::first_row(lane_index() / 2 % Tile::kRowGroups);
-    });
+    const ThreadRows<1> row(gemm, weight_tile, Tile::kRows / 2,
+                            [](int /*group*/) { return Tile::first_row(own_group<Tile::kRowGroups>()); });
     const ScaleGrid& grid = gemm.up.grid;
     const Matrices& matrices = *row.matrices[0];
-    const std::int64_t first = row.first_scale(gemm, expert, 0, lane_index() % 2) +
-                               matrices.scales.index(0, 0, grid.column_offset / grid.columns);
-    scale_ = static_cast<const std::uint8_t*>(matrices.scales.data) + first * size_of(gemm.up.scale_type);
-    zero_point_ = static_cast<const std::uint8_t*>(matrices.zero_points.data) + first;
-    column_stride_ = static_cast<std::uint32_t>(matrices.scales.column_stride);
-    group_end_ = grid.columns - grid.column_offset % grid.columns;
-    const bool whole_blocks = group_end_ >= gemm.depth || (group_end_ | grid.columns) % kInputBlock == 0;
-    span_ = whole_blocks ? kInputBlock : 32;
-    fetch();
-  }
-
-  [[nodiscard]] __device__ int span() const { return span_; }
-  [[nodiscard]] __device__ std::uint32_t term(int group, int upper) const {
-    return kHasZeroPoints ? of_row(term_, group, upper) : Codec::kPlainTerm;
-  }
-  [[nodiscard]] __device__ float scale(const Codec& /*codec*/, int /*step*/, int group, int upper) const {
-    return of_row(float_of_bits(byte_ | half_ | word_, gemm_.up.scale_type), group, upper);
-  }
-
-  __device__ void advance() {
-    input_ += span_;
-    if (input_ == group_end_ && input_ < gemm_.depth) {
-      group_end_ += gemm_.up.grid.columns;
-      scale_ += std::uint64_t{column_stride_} * size_of(gemm_.up.scale_type);
-      zero_point_ += column_stride_;
+    const std::int64_t first = row.first_scale(gemm, expert, 0, own_upper());
+    scales_ = static_cast<const std::uint8_t*>(matrices.scales.data) + first * size_of(gemm.up.scale_type);
+    zero_points_ = static_cast<const std::uint8_t*>(matrices.zero_points.data) + first;
+    stride_ = static_cast<std::uint32_t>(matrices.scales.column_stride);
+    group_end_ = grid.columns - grid.column_offset;
+    fine_ = !whole_rows() && (group_end_ | grid.columns) % kInputBlock != 0;
+    if (fine_) {
+      fetch<true>();
+    } else {
+      fetch<false>();
     }
-    fetch();
+  }
+
+  [[nodiscard]] __device__ bool fine() const { return fine_; }
+
+  // Whether each row has one scale.
+  [[nodiscard]] __device__ bool whole_rows() const {
+    return gemm_.up.grid.columns - gemm_.up.grid.column_offset >= gemm_.depth;
+  }
+
+  template <bool kFine>
+  __device__ void enter_stage() {
+#pragma unroll
+    for (int span = 0; span < kSpans<kFine>; ++span) {
+      own_scales_[span] = float_of_bits(next_scales_[span], gemm_.up.scale_type);
+      terms_[span] = has_zero_points() ? next_terms_[span] : Codec::kPlainTerm;
+    }
+    if (kFine || !whole_rows()) fetch<kFine>();
+  }
+
+  [[nodiscard]] __device__ std::uint32_t term(int span, int group, int upper) const {
+    return kZeroPoints ? of_row(terms_[span], group, upper) : Codec::kPlainTerm;
+  }
+  [[nodiscard]] __device__ float scale(const Codec& /*codec*/, int span, int group, int upper) const {
+    return of_row(own_scales_[span], group, upper);
+  }
+  __device__ void scale_whole_rows(typename Tile::Sums& sums) const {
+    scale_by_own_rows(sums, float_of_bits(next_scales_[0], gemm_.up.scale_type));
   }
 
  private:
-  static constexpr bool kHasZeroPoints = Codec::kBits == 4;
+  static constexpr bool kZeroPoints = Codec::kBits == 4;
+  template <bool kFine>
+  static constexpr int kSpans = Tile::kStageDepth / kSpanDepth<kFine>;
 
-  template <typename Value>
-  static __device__ Value of_row(Value own, int group, int upper) {
-    return __shfl_sync(kWholeWarp, own, 2 * group + upper, 4);
+  [[nodiscard]] __device__ bool has_zero_points() const {
+    return kZeroPoints && gemm_.up.zero_points.data != nullptr;
   }
 
-  // Loads that shared a register would wait for each other.
+  // Spans past the row's end repeat its last group.
+  template <bool kFine>
   __device__ void fetch() {
-    const int size = size_of(gemm_.up.scale_type);
-    if (size == 1) byte_ = __ldg(scale_);
-    if (size == 2) half_ = __ldg(reinterpret_cast<const std::uint16_t*>(scale_));
-    if (size == 4) word_ = __ldg(reinterpret_cast<const std::uint32_t*>(scale_));
-    if (kHasZeroPoints && gemm_.up.zero_points.data != nullptr) term_ = __ldg(zero_point_);
+    std::uint32_t indices[kSpans<kFine>];
+#pragma unroll
+    for (std::uint32_t& index : indices) {
+      index = index_;
+      fetched_ += kSpanDepth<kFine>;
+      const bool ends_group = fetched_ == group_end_ && fetched_ < gemm_.depth;
+      group_end_ += ends_group ? gemm_.up.grid.columns : 0;
+      index_ += ends_group ? stride_ : 0;
+    }
+    const auto fetch_from = [&](const auto* entries, std::uint32_t(&results)[kSpans<true>]) {
+#pragma unroll
+      for (int span = 0; span < kSpans<kFine>; ++span) results[span] = __ldg(entries + indices[span]);
+    };
+    if (gemm_.up.scale_type == DType::fp32) {
+      fetch_from(reinterpret_cast<const std::uint32_t*>(scales_), next_scales_);
+    } else if (!kZeroPoints && gemm_.up.scale_type == DType::e8m0) {
+      fetch_from(scales_, next_scales_);
+    } else {
+      fetch_from(reinterpret_cast<const std::uint16_t*>(scales_), next_scales_);
+    }
+    if (has_zero_points()) fetch_from(zero_points_, next_terms_);
   }
 
   const Gemm& gemm_;
-  const std::uint8_t* scale_;
-  const std::uint8_t* zero_point_;
-  std::uint32_t column_stride_;
-  std::uint32_t byte_ = 0;
-  std::uint32_t half_ = 0;
-  std::uint32_t word_ = 0;
-  std::uint32_t term_ = Codec::kPlainTerm;
-  int input_ = 0;
+  const std::uint8_t* scales_;
+  const std::uint8_t* zero_points_;
+  // Both count entries. The index is that of the next span to be fetched.
+  std::uint32_t stride_;
+  std::uint32_t index_ = 0;
+  // Both count inputs.
+  int fetched_ = 0;
   int group_end_;
-  int span_;
+  bool fine_;
+  std::uint32_t next_scales_[kSpans<true>] = {};
+  std::uint32_t next_terms_[kSpans<true>] = {};
+  float own_scales_[kSpans<true>] = {};
+  std::uint32_t terms_[kSpans<true>] = {};
 };
 
 }  // namespace moekit::cuda::sm80
