@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "layer/codecs.h"
 #include "moekit/quantize.h"
@@ -94,6 +95,59 @@ TEST_P(Quantised, OtherGridsAndOffsets) {
       check_varied({.layer = layer, .quantized = {.grid = by_row, .zero_points = true}},
                    {Format::int4, input});
     }
+  }
+}
+
+// The same values at odd addresses, stored row by row or column by column.
+void store_again(Tensor& scales, bool by_column) {
+  if (!scales.view.given()) return;
+  const auto& shape = scales.view.shape;
+  Tensor moved(scales.memory.device(), scales.view.dtype,
+               {shape[0], shape[by_column ? 2 : 1], shape[by_column ? 1 : 2]}, Spacing::misaligned);
+  const std::vector<double> values = scales.values();
+  std::vector<double> stored = values;
+  for (std::int64_t i = 0; by_column && i < std::ssize(values); ++i) {
+    const std::int64_t place = i % (shape[1] * shape[2]);
+    stored[i - place + place % shape[2] * shape[1] + place / shape[2]] = values[i];
+  }
+  moved.assign(stored);
+  if (by_column) moved.view = moved.view.transposed(1, 2);
+  scales = std::move(moved);
+}
+
+// Kernels fetch several scales of a row at once, so these rows are long enough for many such batches.
+TEST_P(Quantised, LongRowsOfScalesInAnyStrides) {
+  const auto check_stored = [&](const Scheme& scheme, const QuantizedOptions& options) {
+    for (const bool by_column : {false, true}) {
+      const LayerCase setup{.layer = {.experts = 2, .top_k = 1, .hidden = 2720, .inter = 96},
+                            .tokens = 5,
+                            .layout = kSeparateLayout,
+                            .quantized = options};
+      const LayerData inputs = LayerData::drawn(setup.in(scheme));
+      const Expected expected = expected_of(inputs);
+      LayerData data = inputs.copy_on(device());
+      for (Scales* scales : {&data.gate_scales, &data.up_scales, &data.down_scales}) {
+        store_again(scales->blocks, by_column);
+        store_again(scales->zero_points, by_column);
+      }
+      // These two back ends are batch-invariant, so their tactics must agree to the bit.
+      std::map<std::string, std::vector<double>> results;
+      judge_tactics(data, [&](const Plan& plan) -> std::string {
+        if (std::string fault = fault_in_runs(plan, data, expected); !fault.empty()) return fault;
+        const std::string backend(plan.tactic_for(data.weights(), data.batch()).substr(0, 4));
+        if (backend != "sm90" && backend != "sm80") return "";
+        const std::vector<double> y = data.y.values();
+        return results.try_emplace(backend, y).first->second == y ? "" : "differs from another tactic";
+      });
+    }
+  };
+  check_stored({Format::mxfp8, InputFormat::plain}, {});
+  check_stored({Format::fp8, InputFormat::fp8_block}, {.grid = ScaleGrid{128, 128, 0, 64}});
+  for (const ScaleGrid& grid :
+       std::vector<ScaleGrid>{{1, 32}, {1, 96}, {1, 128}, {1, 256, 0, 128}, {1, 512}}) {
+    check_stored({Format::int8, InputFormat::plain}, {.grid = grid, .scale_type = DType::fp16});
+    for (const bool zero_points : {false, true})
+      check_stored({Format::int4, InputFormat::plain}, {.grid = grid, .zero_points = zero_points});
   }
 }
 
