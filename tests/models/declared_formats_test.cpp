@@ -1,3 +1,5 @@
+#include <ctime>
+
 #include "models/fixtures.h"
 #include "moekit/model.h"
 
@@ -8,10 +10,10 @@ using Declared = std::vector<std::optional<DeclaredFormats>>;
 
 constexpr std::nullopt_t kPlain = std::nullopt;
 
-std::string config_with(const std::string& settings) {
-  return R"({"model_type": "qwen3_moe", "num_hidden_layers": 3, "num_experts": 4, "num_experts_per_tok": 2,
-    "hidden_size": 64, "moe_intermediate_size": 32, "hidden_act": "silu", "quantization_config": )" +
-         settings + "}";
+std::string config_with(const std::string& settings, int layers = 3) {
+  return R"({"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 64,
+    "moe_intermediate_size": 32, "hidden_act": "silu", "num_hidden_layers": )" +
+         std::to_string(layers) + R"(, "quantization_config": )" + settings + "}";
 }
 
 Declared declared_by(const std::string& settings, const Folder& folder = {}) {
@@ -47,6 +49,20 @@ TEST(DeclaredFormats, FollowEachToolsWayToLeaveLayersOut) {
   EXPECT_EQ(declared_by(R"({"quant_method": "compressed-tensors", "config_groups": {"a": {
       "targets": ["re:.*layers\\.[02]\\."], "weights": {"num_bits": 4, "group_size": 128}}}})"),
             middle_left_out);
+}
+
+// Compiled again for each layer, the expression would take several seconds.
+TEST(DeclaredFormats, ManyLayersShareACompiledExpression) {
+  for (const std::string settings :
+       {R"({"quant_method": "gptq", "bits": 4, "dynamic": {"-:(a{90}){90}": {}}})",
+        R"({"quant_method": "compressed-tensors", "config_groups": {"a": {
+            "targets": ["re:(a{90}){90}", "Linear"], "weights": {"num_bits": 4, "group_size": 128}}}})"}) {
+    const Folder folder;
+    const auto config = folder.write("config.json", config_with(settings, 4096));
+    const std::clock_t start = std::clock();
+    EXPECT_EQ(load_model(config).layers.back().value().quantized.value().format, Format::int4);
+    EXPECT_LT(std::clock() - start, 2 * CLOCKS_PER_SEC);
+  }
 }
 
 TEST(DeclaredFormats, ComeFromModelOptsFileBesideTheConfig) {

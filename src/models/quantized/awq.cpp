@@ -38,7 +38,7 @@ Matrix read_gemm(StoredMatrix& stored, const Scheme& scheme) {
 }  // namespace
 
 std::optional<Scheme> awq(const JsonField& settings, const JsonField& /*config*/,
-                          const std::string& /*module*/) {
+                          const std::string& /*module*/, CompiledPatterns& /*patterns*/) {
   const std::string version = settings["version"].text_or(settings["format"].text_or("gemm"));
   const int bits = settings.any_of({"bits", "w_bit"}).integer_or(4, 1, 64);
   if (strcasecmp(version.c_str(), "gemm") != 0 || bits != 4) {

@@ -101,12 +101,12 @@ InputScheme input_scheme(const JsonField& field, Format weights) {
 
 enum class Match : std::uint8_t { none, by_class, by_expression, by_name };
 
-Match match_of(const JsonField& target, const std::string& module) {
+Match match_of(const JsonField& target, const std::string& module, CompiledPatterns& patterns) {
   const std::string text = target.text();
   if (!text.empty() && std::isupper(static_cast<unsigned char>(text.front())) != 0) {
     return text.ends_with("Linear") || text.ends_with("Experts") ? Match::by_class : Match::none;
   }
-  if (!ModulePattern::read(target).matches(module)) return Match::none;
+  if (!patterns.read(target).matches(module)) return Match::none;
   return text.starts_with("re:") ? Match::by_expression : Match::by_name;
 }
 
@@ -118,7 +118,7 @@ void require_known_storage(const JsonField& storage) {
 }  // namespace
 
 std::optional<Scheme> compressed_tensors(const JsonField& settings, const JsonField& /*config*/,
-                                         const std::string& module) {
+                                         const std::string& module, CompiledPatterns& patterns) {
   const std::string sparsity = settings["sparsity_config"]["format"].text_or("dense");
   if (sparsity != "dense") refuse(settings, sparsity, "sparse weights must be stored dense");
   if (!settings["transform_config"]["config_groups"].keys().empty()) {
@@ -132,7 +132,7 @@ std::optional<Scheme> compressed_tensors(const JsonField& settings, const JsonFi
   Match best = Match::none;
   for (const std::string& name : names) {
     for (const JsonField& target : groups[name]["targets"].list()) {
-      const Match match = match_of(target, module);
+      const Match match = match_of(target, module, patterns);
       if (match > best) group = groups[name];
       best = std::max(best, match);
     }

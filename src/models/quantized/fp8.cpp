@@ -6,7 +6,8 @@
 
 namespace moekit::models::methods {
 
-std::optional<Scheme> fp8(const JsonField& settings, const JsonField& config, const std::string& module) {
+std::optional<Scheme> fp8(const JsonField& settings, const JsonField& config, const std::string& module,
+                          CompiledPatterns& /*patterns*/) {
   const std::string type = settings["fmt"].text_or("e4m3");
   if (type != "e4m3" && type != "float8_e4m3fn")
     refuse_scheme(settings, "fp8 (" + type + ")", "FP8 must be E4M3");

@@ -43,8 +43,8 @@ Matrix read_v2(StoredMatrix& stored, const Scheme& scheme) { return read_with(st
 
 }  // namespace
 
-std::optional<Scheme> gptq(const JsonField& settings, const JsonField& /*config*/,
-                           const std::string& module) {
+std::optional<Scheme> gptq(const JsonField& settings, const JsonField& /*config*/, const std::string& module,
+                           CompiledPatterns& patterns) {
   const std::string version = settings["checkpoint_format"].text_or(settings["format"].text_or("gptq"));
   if (version != "gptq" && version != "gptq_v2") {
     refuse_scheme(settings, "gptq (" + version + ")", "the checkpoint formats are gptq and gptq_v2");
@@ -55,7 +55,7 @@ std::optional<Scheme> gptq(const JsonField& settings, const JsonField& /*config*
   for (const std::string& key : settings["dynamic"].keys()) {
     const bool excludes = key.starts_with("-:");
     const std::string expression = excludes || key.starts_with("+:") ? key.substr(2) : key;
-    if (!ModulePattern::regular(expression, settings.source()).matches(module)) continue;
+    if (!patterns.regular(expression, settings.source()).matches(module)) continue;
     excluded = excluded || excludes;
     if (!excludes) overrides = settings["dynamic"][key];
   }

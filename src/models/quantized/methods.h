@@ -7,7 +7,7 @@ namespace moekit::models::methods {
 
 // As Quantization::scheme_of.
 using Reader = std::optional<Scheme>(const JsonField& settings, const JsonField& config,
-                                     const std::string& module);
+                                     const std::string& module, CompiledPatterns& patterns);
 
 Reader awq;
 Reader compressed_tensors;

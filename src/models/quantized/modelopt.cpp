@@ -76,7 +76,7 @@ Scheme scheme_of(const JsonField& settings) {
 }  // namespace
 
 std::optional<Scheme> modelopt(const JsonField& settings, const JsonField& /*config*/,
-                               const std::string& module) {
+                               const std::string& module, CompiledPatterns& /*patterns*/) {
   if (settings["quant_algo"].text() != "MIXED_PRECISION") return scheme_of(settings);
   // An entry names the module, or one that holds it.
   const JsonField layers = settings["quantized_layers"];

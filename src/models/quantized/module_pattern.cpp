@@ -10,11 +10,6 @@
 
 namespace moekit::models {
 
-ModulePattern ModulePattern::read(const JsonField& field) {
-  const std::string text = field.text();
-  return text.starts_with("re:") ? regular(text.substr(3), field.source()) : wildcards(text);
-}
-
 ModulePattern ModulePattern::wildcards(std::string text) {
   if (text.ends_with('.')) text.pop_back();
   return ModulePattern([glob = "*." + text + ".*"](const std::string& module) {
@@ -36,6 +31,21 @@ ModulePattern ModulePattern::regular(const std::string& expression, const std::s
   } catch (const std::regex_error& error) {
     fail("{}: cannot read the regular expression '{}': {}", source, expression, error.what());
   }
+}
+
+ModulePattern CompiledPatterns::read(const JsonField& field) {
+  const std::string text = field.text();
+  return text.starts_with("re:") ? regular(text.substr(3), field.source()) : ModulePattern::wildcards(text);
+}
+
+ModulePattern CompiledPatterns::regular(const std::string& expression, const std::string& source) {
+  // Each may hold half a megabyte.
+  constexpr std::size_t kMostKept = 512;
+  const std::scoped_lock lock(mutex_);
+  if (const auto kept = regular_.find(expression); kept != regular_.end()) return kept->second;
+  ModulePattern pattern = ModulePattern::regular(expression, source);
+  if (regular_.size() < kMostKept) regular_.emplace(expression, pattern);
+  return pattern;
 }
 
 }  // namespace moekit::models

@@ -36,7 +36,7 @@ Matrix read_blocks(StoredMatrix& stored, const Scheme& scheme) {
 }  // namespace
 
 std::optional<Scheme> mxfp4(const JsonField& /*settings*/, const JsonField& /*config*/,
-                            const std::string& /*module*/) {
+                            const std::string& /*module*/, CompiledPatterns& /*patterns*/) {
   return Scheme{.read = read_blocks, .format = Format::mxfp4};
 }
 

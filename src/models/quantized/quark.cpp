@@ -37,8 +37,8 @@ InputScheme input_scheme(const JsonField& inputs) {
 
 }  // namespace
 
-std::optional<Scheme> quark(const JsonField& settings, const JsonField& /*config*/,
-                            const std::string& module) {
+std::optional<Scheme> quark(const JsonField& settings, const JsonField& /*config*/, const std::string& module,
+                            CompiledPatterns& /*patterns*/) {
   JsonField chosen = settings["global_quant_config"];
   for (const std::string& pattern : settings["layer_quant_config"].keys()) {
     if (ModulePattern::wildcards(pattern).matches(module)) chosen = settings["layer_quant_config"][pattern];

@@ -44,8 +44,7 @@ Quantization::Quantization(JsonField settings, JsonField config)
   }
   for (const std::string_view key : kExclusionKeys) {
     if (!settings_[key].is_list()) continue;
-    for (const JsonField& pattern : settings_[key].list())
-      exclusions_.push_back(ModulePattern::read(pattern));
+    for (const JsonField& pattern : settings_[key].list()) exclusions_.push_back(patterns_->read(pattern));
   }
 }
 
@@ -61,7 +60,7 @@ void Quantization::require_known_method() const {
 std::optional<Scheme> Quantization::scheme_of(const std::string& module) const {
   require_known_method();
   std::optional<Scheme> scheme =
-      std::ranges::find(kMethods, method_, &Method::name)->scheme_of(settings_, config_, module);
+      std::ranges::find(kMethods, method_, &Method::name)->scheme_of(settings_, config_, module, *patterns_);
   const auto matches = [&](const ModulePattern& pattern) { return pattern.matches(module); };
   if (scheme && std::ranges::any_of(exclusions_, matches)) scheme->listing = Scheme::Listing::excluded;
   return scheme;

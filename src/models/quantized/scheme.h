@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -64,6 +65,7 @@ class Quantization {
   JsonField config_;
   std::string method_;
   std::string name_;
+  std::shared_ptr<CompiledPatterns> patterns_ = std::make_shared<CompiledPatterns>();
   std::vector<ModulePattern> exclusions_;
 };
 
