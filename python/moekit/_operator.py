@@ -67,6 +67,12 @@ def differentiate(name: str, remember: Callable[..., None], backward: Callable[.
     _recorders[name] = function.apply
 
 
+def compose(name: str, schema: str, body: Callable[..., Any]) -> None:
+    """Defines an operator in terms of others, from which it takes its shapes and its gradient."""
+    _library.define(name + schema)
+    _library.impl(name, body, "CompositeImplicitAutograd")
+
+
 def is_plain_call(arguments: tuple[Any, ...]) -> bool:
     """Neither autograd, autocast nor any tracer has a part in it, so the kernel can be called as it is."""
     return not (

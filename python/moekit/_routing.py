@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moekit import _core, _router_gradient
-from moekit._operator import define, differentiate
+from moekit._operator import compose, define, differentiate
 from moekit._tensors import current_stream, flatten_tokens, real_tokens, with_adjacent_columns
 
 
@@ -137,5 +137,7 @@ def _kernel(
     return weights, ids
 
 
-_operator = define("route", _SCHEMA, _kernel, _outputs, gradient=True)
-differentiate("route", _router_gradient.remember, _router_gradient.backward)
+_operator = define("route_weights", _SCHEMA, _kernel, _outputs, gradient=True)
+differentiate("route_weights", _router_gradient.remember, _router_gradient.backward)
+# Exported graphs may call this one, which returns the ids first.
+compose("route", _SCHEMA, lambda *arguments: torch.ops.moekit.route_weights(*arguments)[::-1])

@@ -28,13 +28,24 @@ def test_operators_keep_the_library_rules(device):
     x, *others = (tensor.to(device) for tensor in random_layer())
     turned = x.mT.contiguous().mT.requires_grad_()
     torch.library.opcheck(operators.fused_experts, (turned, *others, "swiglu"))
-    torch.library.opcheck(operators.route, (turned, 2, "softmax", None, 1.0, 1, None, None, 1, *[None] * 5))
+    softmax = (2, "softmax", None, 1.0, 1, None, None, 1)
+    torch.library.opcheck(operators.route_weights, (turned, *softmax, *[None] * 5))
     scale, shared_logits = x[0].clone().requires_grad_(), x[:, 0].clone().requires_grad_()
     settings = (2, "renormalize", None, 2.5, 1, None, None, 1)
-    torch.library.opcheck(operators.route, (turned, *settings, x[1], scale, None, None, shared_logits))
+    torch.library.opcheck(
+        operators.route_weights, (turned, *settings, x[1], scale, None, None, shared_logits)
+    )
     torch.library.opcheck(operators.sort_by_expert, (others[2], 6, 0))
     torch.library.opcheck(operators.invariant_linear, (x, x[:3], x[0, :3], torch.float32))
     torch.library.opcheck(operators.invariant_rms_norm, (x, x[0], 1e-6))
+
+
+def test_the_route_operator_returns_the_ids_first():
+    logits = torch.randn(5, 8, requires_grad=True)
+    ids, weights = torch.ops.moekit.route(logits, 2, "softmax", None, 1.0, 1, None, None, 0, *[None] * 5)
+    expected = logits.softmax(-1).topk(2)
+    assert torch.equal(ids, expected.indices)
+    torch.testing.assert_close(*(torch.autograd.grad(w.sum(), logits) for w in (weights, expected.values)))
 
 
 def test_tracers_and_the_profiler_see_the_operator():
