@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <array>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -120,14 +121,16 @@ std::vector<double> activate_each(std::string_view name, const std::vector<doubl
 }  // namespace
 
 void ExpertsCall::run(int threads) const {
+  CachedPlan& chosen = on_behalf_of(
+      kFusedExperts, [&] { return std::ref(plan_to_run(*cached, stream, weights, batch, chunk_tokens)); });
   // The allocator reuses this on the same stream only, and keeps it for a graph that is being captured.
-  const Array workspace = empty_bytes(y, plan().workspace_bytes(batch.tokens()));
+  const Array workspace = empty_bytes(y, chosen.plan.workspace_bytes(batch.tokens()));
   void* const start = Arguments("y", y).view("the workspace", workspace).data;
   const nb::gil_scoped_release unlocked;
-  std::unique_lock lock(cached->enqueuing, std::defer_lock);
+  std::unique_lock lock(chosen.enqueuing, std::defer_lock);
   if (plan().device().kind == Device::Kind::cuda) lock.lock();
   last_kernel = on_behalf_of(kFusedExperts, [&] {
-    return plan().run(weights, batch, {.workspace = start, .stream = stream, .threads = threads});
+    return chosen.plan.run(weights, batch, {.workspace = start, .stream = stream, .threads = threads});
   });
 }
 

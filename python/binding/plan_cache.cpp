@@ -1,5 +1,6 @@
 #include "plan_cache.h"
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <memory>
@@ -28,20 +29,10 @@ struct Cache {
   std::map<Queue, std::vector<Entry>> entries;
 };
 
-std::optional<std::uint64_t> capture_on([[maybe_unused]] Device device, [[maybe_unused]] void* stream) {
-#if MOEKIT_WITH_CUDA
-  if (device.kind == Device::Kind::cuda) return cuda::capture_id(device.index, stream);
-#endif
-  return std::nullopt;
-}
-
-}  // namespace
-
-CachedPlan& cached_plan(const LayerSpec& spec, Device device, void* stream, std::string_view tactic,
-                        std::int64_t chunk_tokens, bool batch_invariant) {
+CachedPlan& plan_on(const Queue& queue, const LayerSpec& spec, Device device, std::string_view tactic,
+                    std::int64_t chunk_tokens, bool batch_invariant) {
   // Never destroyed: by the time that statics are, the CUDA runtime may be gone.
   static Cache& cache = *new Cache;
-  const Queue queue{device.kind, device.index, stream, capture_on(device, stream)};
   const std::scoped_lock lock(cache.mutex);
   std::vector<Entry>& entries = cache.entries[queue];
   for (const Entry& entry : entries) {
@@ -57,6 +48,33 @@ CachedPlan& cached_plan(const LayerSpec& spec, Device device, void* stream, std:
                             .batch_invariant = batch_invariant};
   entries.push_back({spec, options, std::make_unique<CachedPlan>(Plan(spec, device, options))});
   return *entries.back().plan;
+}
+
+}  // namespace
+
+std::optional<std::uint64_t> capture_on([[maybe_unused]] Device device, [[maybe_unused]] void* stream) {
+#if MOEKIT_WITH_CUDA
+  if (device.kind == Device::Kind::cuda) return cuda::capture_id(device.index, stream);
+#endif
+  return std::nullopt;
+}
+
+CachedPlan& cached_plan(const LayerSpec& spec, Device device, void* stream, std::string_view tactic,
+                        std::int64_t chunk_tokens, bool batch_invariant) {
+  return plan_on({device.kind, device.index, stream, std::nullopt}, spec, device, tactic, chunk_tokens,
+                 batch_invariant);
+}
+
+CachedPlan& plan_to_run(CachedPlan& general, void* stream, const ExpertWeights& weights, const Batch& batch,
+                        std::int64_t chunk_tokens) {
+  const Device device = general.plan.device();
+  const std::optional<std::uint64_t> capture = capture_on(device, stream);
+  if (!capture) return general;
+  // With quantised weights, the tactic's name is followed by a remark.
+  const std::string_view kernel = general.plan.tactic_for(weights, batch);
+  return plan_on({device.kind, device.index, stream, capture}, general.plan.spec(), device,
+                 kernel.substr(0, kernel.find(' ')),
+                 std::clamp<std::int64_t>(batch.tokens(), 1, chunk_tokens), false);
 }
 
 }  // namespace moekit::python

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -17,12 +18,18 @@ struct CachedPlan {
   std::mutex enqueuing;
 };
 
+// The graph capture under way on the stream.
+std::optional<std::uint64_t> capture_on(Device device, void* stream);
+
 // The plan for this layer on this stream, for any number of tokens. Safe to call from any thread.
-//
-// A plan's counters serve one run at a time, and graphs captured on the same stream can be replayed at
-// once, so each capture gets plans of its own. Nothing tells us when a graph is gone, so plans live until
-// the process ends. They hold neither weights nor workspace.
+// Plans live until the process ends. They hold neither weights nor workspace.
 CachedPlan& cached_plan(const LayerSpec& spec, Device device, void* stream, std::string_view tactic,
                         std::int64_t chunk_tokens, bool batch_invariant = false);
+
+// That same plan, unless the stream is being captured. A plan's counters serve one run at a time, and graphs
+// can be replayed at once, so each capture gets plans of its own. Servers capture thousands, and nothing
+// tells us when one is gone, so these have only what the call needs.
+CachedPlan& plan_to_run(CachedPlan& general, void* stream, const ExpertWeights& weights, const Batch& batch,
+                        std::int64_t chunk_tokens);
 
 }  // namespace moekit::python

@@ -20,8 +20,10 @@ namespace {
 using namespace nb::literals;
 
 // Each lives as long as the inference plan that it goes with, which is for one stream and one tactic.
+// Each graph capture has its own.
 const TrainingPlan& training_plan(const ExpertsCall& call, std::string_view tactic, int rank) {
-  static auto& plans = *new std::map<std::tuple<const CachedPlan*, std::int64_t, int>, TrainingPlan>;
+  using Key = std::tuple<const CachedPlan*, std::optional<std::uint64_t>, std::int64_t, int>;
+  static auto& plans = *new std::map<Key, TrainingPlan>;
   static std::mutex mutex;
   const auto max_tokens = static_cast<std::int64_t>(
       std::bit_ceil<std::uint64_t>(std::max(call.batch.tokens(), kDefaultChunkTokens)));
@@ -30,9 +32,9 @@ const TrainingPlan& training_plan(const ExpertsCall& call, std::string_view tact
                       kMaxChunkTokens, call.batch.tokens());
   }
   const TrainingOptions options{max_tokens, rank, std::string(tactic), call.batch_invariant};
+  const Key key{call.cached, capture_on(call.plan().device(), call.stream), max_tokens, rank};
   const std::scoped_lock lock(mutex);
-  return plans.try_emplace({call.cached, max_tokens, rank}, call.plan().spec(), call.plan().device(), options)
-      .first->second;
+  return plans.try_emplace(key, call.plan().spec(), call.plan().device(), options).first->second;
 }
 
 // Takes apart what `fused_experts` holds for gate and up.

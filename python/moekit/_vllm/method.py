@@ -86,11 +86,7 @@ class MoekitMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if self._first_expert is None:
             # The id of a padding token is -1.
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
-        arguments = self._arguments(layer)
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            # Each graph gets a plan whose counters grow with the longest chunk, and vLLM captures thousands.
-            arguments["chunk_tokens"] = max(len(x), 1)
-        y = fused_experts(x, topk_ids=topk_ids, topk_weights=topk_weights, **arguments)
+        y = fused_experts(x, topk_ids=topk_ids, topk_weights=topk_weights, **self._arguments(layer))
         if not torch.compiler.is_compiling():
             log_kernel(last_kernel())
         return y
