@@ -31,6 +31,22 @@ class FewTokens : public ConformanceTest {
   }
 };
 
+TEST_P(FewTokens, Int4InGroupsOfEachLength) {
+  leave_out("simt");
+  LayerCase setup{.layer = {.experts = 5, .top_k = 3, .hidden = 1696, .inter = 608}, .biases = Biases::both};
+  for (const auto& [grid, scale_type] : {std::pair{ScaleGrid{1, 128}, DType::bf16},
+                                         {ScaleGrid{1, 256, 0, 128}, DType::fp16},
+                                         {ScaleGrid{1, ScaleGrid::kWhole}, DType::fp32}}) {
+    setup.tokens = 2 * setup.tokens + 1;
+    setup.routes = setup.tokens == 3 ? Routes::scattered : Routes::uniform;
+    LayerCase int4 =
+        setup.in({Format::int4, InputFormat::plain}, scale_type == DType::fp16 ? DType::fp16 : DType::bf16);
+    int4.quantized = {.grid = grid, .scale_type = scale_type, .zero_points = scale_type != DType::bf16};
+    check(int4);
+    EXPECT_TRUE(choice_for(int4, {.tactic = "decode.strand_split"}).starts_with("decode.strand_split"));
+  }
+}
+
 // Blocks get several units, from two tiles, which their warps split at uneven places.
 TEST_P(FewTokens, SharesThatSpanTilesAndEndWithinUnits) {
   leave_out("simt");

@@ -126,6 +126,8 @@ class DecodeBackend final : public Backend {
     std::optional<std::string> reason = sm90_backend().refusal(0, spec, device);
     if (!reason && tactic != kSplit) reason = strand::format_refusal(spec);
     if (!reason && tactic == kStrandSplit && !is_four_bit(spec->format)) reason = "it is for 4-bit weights";
+    if (!reason && tactic == kStrand && spec->format == Format::int4)
+      reason = "it has no kernel for these formats";
     return reason;
   }
   [[nodiscard]] std::string_view invariant_arithmetic(int tactic) const override {

@@ -29,6 +29,15 @@ struct alignas(16) StrandNote {
   float routing_weight;
 };
 
+// With INT4, what a row needs for each kGroupInputs inputs.
+inline constexpr int kGroupInputs = 128;
+inline constexpr int kPieceGroups = box_depth(4) / kGroupInputs;
+struct alignas(8) GroupTerms {
+  float scale;
+  // The zero point, as the codec takes it.
+  std::uint32_t offset;
+};
+
 // Where something starts in shared memory.
 template <typename T>
 struct SharedArray {
@@ -54,6 +63,10 @@ struct Phase {
   SharedArray<float> weight_scales{};
   SharedArray<float> row_scales{};
   bool has_row_scales = false;
+  // With INT4: the groups of a strand, and the inputs that share a scale.
+  FastDivisor groups{};
+  FastDivisor scale_inputs{};
+  SharedArray<GroupTerms> group_terms{};
   // With fp8_static.
   Strided static_scales{};
 };

@@ -11,6 +11,7 @@
 #include "cuda/decode/strand/results.cuh"
 #include "cuda/decode/strand/turnstile.cuh"
 #include "cuda/formats/fp4.cuh"
+#include "cuda/formats/int4.cuh"
 #include "cuda/launch.h"
 
 namespace moekit::cuda::decode::strand {
@@ -90,7 +91,7 @@ __device__ void assist(const Arguments& arguments, int warp) {
     if (lane_index() < 4) {
       const WeightMaps& maps = arguments.maps[lane_index() / 2];
       sm90::prefetch_map(maps.values[lane_index() % 2]);
-      if (Math::kBits == 4) sm90::prefetch_map(maps.scales[lane_index() % 2]);
+      if (Math::kBits == 4 && !Math::kHasGroups) sm90::prefetch_map(maps.scales[lane_index() % 2]);
     }
     await_previous_kernel();
     RoutedAssistant::join();
@@ -212,6 +213,7 @@ template <typename T>
 void launch_format(const Arguments& arguments, void* stream) {
   const Format format = arguments.gemms[0].format;
   if (!is_quantized(format)) return launch_math<ChainMath<Dense<T>>>(arguments, stream);
+  if (format == Format::int4) return launch_math<ChainMath<Int4<T>, true>>(arguments, stream);
   if (format == Format::nvfp4) return launch_four_bits<Nvfp4<T>>(arguments, stream);
   if constexpr (!kIsHalf<T>) {
     if (format == Format::mxfp4) return launch_four_bits<Mxfp4<T>>(arguments, stream);

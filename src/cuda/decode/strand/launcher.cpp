@@ -18,10 +18,9 @@ constexpr int kMailWords = 2 * kMailBytes / sizeof(unsigned);
 
 Refusal format_refusal(const LayerSpec& spec) {
   const Format format = spec->format;
-  const bool folds_scales = !is_quantized(format) || format == Format::nvfp4 ||
-                            (format == Format::mxfp4 && spec.io_type() == DType::bf16);
-  if (folds_scales ? spec->input_format == InputFormat::plain : sm90::has_fp8_operands(spec))
-    return std::nullopt;
+  const bool expands = !is_quantized(format) || format == Format::nvfp4 || format == Format::int4 ||
+                       (format == Format::mxfp4 && spec.io_type() == DType::bf16);
+  if (expands ? spec->input_format == InputFormat::plain : sm90::has_fp8_operands(spec)) return std::nullopt;
   return "it has no kernel for these formats";
 }
 
@@ -35,6 +34,11 @@ Refusal Launcher::refusal(const ExpertWeights& weights, std::int64_t tokens) con
   if (slots > kMostSlots) return "it takes at most 32 slots (tokens times top_k)";
   if (sm90::has_fp8_operands(spec_) && !sm90::suits_fp8_cores(spec_, weights))
     return "each scale must serve a whole row, or 16 rows or more by 128 inputs";
+  for (const Projection* projection : {&weights.up, &weights.down}) {
+    const ScaleGrid& grid = projection->grid;
+    if (spec_->format == Format::int4 && (grid.columns | grid.column_offset) % kGroupInputs != 0)
+      return "groups of INT4 must start at multiples of 128 inputs";
+  }
   Arguments arguments;
   lay_out(static_cast<int>(tokens), arguments);
   if (slots * round_up(spec_->inter, kStrandRows) * 2 > kMailBytes || arguments.stages < kLeastStages)
@@ -65,6 +69,9 @@ void Launcher::lay_out(int tokens, Arguments& arguments) const {
       visit(phase.notes, strands.at(gemm));
       visit(phase.results, result_units.at(gemm) * kStrandRows);
       visit(phase.weight_scales, bits == 8 ? strands.at(gemm) * pieces.at(gemm) : 0);
+      visit(phase.group_terms, spec_->format == Format::int4
+                                   ? strands.at(gemm) * pieces.at(gemm) * kPieceGroups * kStrandRows
+                                   : 0);
       visit(phase.row_scales, bits == 8 ? strands.at(gemm) * kStrandRows : 0);
     }
   };
@@ -92,6 +99,7 @@ void Launcher::lay_out(int tokens, Arguments& arguments) const {
     Phase& phase = arguments.phases.at(gemm);
     phase.strands = FastDivisor(ceil_div(depths.at(1 - gemm), kStrandRows));
     phase.pieces = pieces.at(gemm);
+    phase.groups = FastDivisor(phase.pieces * kPieceGroups);
     // Half as many strands read twice as much of each row at a time, but take twice the rounds.
     const bool long_reads = phase.pieces > 4 && (bits > 4 || arguments.splits_strands);
     phase.round_strands = long_reads ? kPlaces / 2 : kPlaces;
@@ -117,6 +125,8 @@ void Launcher::run(const LayerGemms& work, bool splits_strands, void* stream) co
   lay_out(static_cast<int>(batch.tokens()), arguments);
   for (int gemm = 0; gemm < 2; ++gemm) {
     arguments.phases.at(gemm).has_row_scales = !work.gemms.at(gemm).scales_whole_blocks();
+    if (spec_->format == Format::int4)
+      arguments.phases.at(gemm).scale_inputs = FastDivisor(work.gemms.at(gemm).up.grid.columns);
     if (spec_->input_format == InputFormat::fp8_static)
       arguments.phases.at(gemm).static_scales = work.passes.at(gemm).static_scale;
   }

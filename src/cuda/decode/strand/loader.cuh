@@ -108,8 +108,10 @@ class Loader {
       load_records(destination, maps.values[source.half], source.first_output, slab, source.expert, full,
                    sm90::evict_first_policy());
       // The record's other half has its scales in the same burst of memory, so these are left in L2.
-      load_records(destination + kStrandRows * kLineBytes, maps.scales[source.half], source.first_output,
-                   slab, source.expert, full, sm90::evict_normal_policy());
+      if constexpr (!Math::kHasGroups) {
+        load_records(destination + kStrandRows * kLineBytes, maps.scales[source.half], source.first_output,
+                     slab, source.expert, full, sm90::evict_normal_policy());
+      }
     } else {
       sm90::load_box(shared_address(destination), maps.values[source.half],
                      int3{input, source.first_output, source.expert}, full, sm90::evict_first_policy());

@@ -6,8 +6,8 @@
 
 // The products of a strand, in the order and with the instructions that give the sm90 kernel's bits.
 //
-// An object is one warp's part in one round. Each class has the constants kBits, kPieceBytes and kFactor,
-// and:
+// An object is one warp's part in one round. Each class has the constants kBits, kPieceBytes, kFactor and
+// kHasGroups, and:
 //   kSharesStrands, whether each warp takes the piece in its own place, and not a whole strand;
 //   add(stage, pieces, sums), which waits for a stage with so many pieces of each strand, adds them and
 //   releases it; finish(sums), after which the warp at a strand's first place has its sums.
@@ -56,16 +56,21 @@ struct Piece {
 template <typename Codec, bool kSplits = false>
 class ChainMath {
  public:
-  static_assert(Codec::kScaling == Scaling::folded);
   using Type = typename Codec::Type;
+  using Weights = Codec;
+  // sm90 scales its sums in another order, so only the kernel that splits takes groups.
+  static constexpr bool kHasGroups = Codec::kScaling == Scaling::groups;
+  static_assert(Codec::kScaling == Scaling::folded || (kHasGroups && kSplits));
   static constexpr int kBits = Codec::kBits;
   static constexpr int kSlabs = box_depth(kBits) / kRecordDepth;
   static constexpr int kPieceBytes = kBits == 4 ? kSlabs * Codec::kRecordBytes / 2 : kStrandRows * kLineBytes;
   static constexpr float kFactor = Codec::kFactor;
   static constexpr bool kSharesStrands = kSplits;
 
-  __device__ ChainMath(const Arguments& arguments, const Phase& /*phase*/, const Turn& turn)
+  __device__ ChainMath(const Arguments& arguments, const Phase& phase, const Turn& turn)
       : turn_(turn),
+        terms_(reinterpret_cast<const RowPairTerms*>(find(phase.group_terms)) +
+               turn.weight_piece * kPieceTerms + lane_index() / 4),
         inputs_(shared_address(find(arguments.inputs)) + turn.input_piece * kInputBytes +
                 lane_index() / 8 * kChunkBytes) {}
 
@@ -77,21 +82,10 @@ class ChainMath {
 #pragma unroll 1
     for (int left = turn_.has_strand ? own_pieces : 0; left > 0;
          --left, piece.bytes += kPieceBytes, inputs_ += input_step) {
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        Codec codec;
-        codec.read(piece, 0, slab);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          Fragment tokens;
-          sm80::load_matrices<false>(tokens, inputs_ + (2 * slab + half) * 4 * kChunkBytes);
-#pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            Fragment weights;
-            codec.expand(2 * half + i, {}, weights);
-            sm80::mma<Type>(sums, weights, tokens[2 * i], tokens[2 * i + 1]);
-          }
-        }
+      if constexpr (kHasGroups) {
+        add_groups(piece, sums);
+      } else {
+        add_slabs<kSlabs>(piece, 0, {}, sums);
       }
     }
     release(stage);
@@ -113,8 +107,49 @@ class ChainMath {
 
  private:
   static constexpr int kInputBytes = box_depth(kBits) * sizeof(Type);
+  using RowPairTerms = Packed<GroupTerms, 2>;
+  static constexpr int kPieceTerms = kPieceGroups * kStrandRows / 2;
+
+  template <int kCount>
+  __device__ void add_slabs(const Piece& piece, int first, const RowTerms& offsets, float (&sums)[4]) const {
+#pragma unroll
+    for (int slab = first; slab < first + kCount; ++slab) {
+      Codec codec;
+      codec.read(piece, 0, slab);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Fragment tokens;
+        sm80::load_matrices<false>(tokens, inputs_ + (2 * slab + half) * 4 * kChunkBytes);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          Fragment weights;
+          if constexpr (kHasGroups) {
+            codec.expand_less(2 * half + i, offsets, weights);
+          } else {
+            codec.expand(2 * half + i, {}, weights);
+          }
+          sm80::mma<Type>(sums, weights, tokens[2 * i], tokens[2 * i + 1]);
+        }
+      }
+    }
+  }
+
+  __device__ void add_groups(const Piece& piece, float (&sums)[4]) {
+    constexpr int kGroupSlabs = kGroupInputs / kRecordDepth;
+#pragma unroll
+    for (int group = 0; group < kPieceGroups; ++group) {
+      const RowPairTerms terms = terms_[group * kStrandRows / 2];
+      float unscaled[4] = {};
+      add_slabs<kGroupSlabs>(piece, group * kGroupSlabs, {terms.values[0].offset, terms.values[1].offset},
+                             unscaled);
+      sums[0] = fmaf(unscaled[0], terms.values[0].scale, sums[0]);
+      sums[2] = fmaf(unscaled[2], terms.values[1].scale, sums[2]);
+    }
+    terms_ += kPieceTerms << turn_.round.shift;
+  }
 
   Turn turn_;
+  const RowPairTerms* terms_;
   std::uint32_t inputs_;
 };
 
@@ -124,6 +159,7 @@ template <typename T>
 class Fp8Math {
  public:
   using Type = T;
+  static constexpr bool kHasGroups = false;
   static constexpr int kBits = 8;
   static constexpr int kPieceBytes = kStrandRows * kLineBytes;
   static constexpr float kFactor = 1;

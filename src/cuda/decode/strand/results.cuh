@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/decode/strand/shared.cuh"
+#include "cuda/decode/strand/group_terms.cuh"
 #include "cuda/epilogue.cuh"
 
 // From a strand's sums to y. All else that this needs is fetched beforehand, while weights are on their way.
@@ -47,6 +47,8 @@ __device__ void note_strands(const Arguments& arguments, const Share& share, uns
   const Gemm& gemm = arguments.gemms[share.gemm()];
   const Routing& routing = shared_state().routing;
   const int own_row = thread % kStrandRows;
+  if constexpr (Math::kHasGroups)
+    fetch_group_terms<typename Math::Weights>(arguments, share, thread, threads);
 #pragma unroll 1
   for (int index = thread / kStrandRows; index < share.strands(); index += threads / kStrandRows) {
     const Strand strand = share[index];
