@@ -8,8 +8,22 @@ namespace moekit::cli {
 namespace {
 
 // A tactic may still refuse other sizes, which `bench --tactic all` tells.
-LayerSpec ordinary_layer(Format format) {
-  return LayerSpec({.experts = 64, .top_k = 8, .hidden = 2048, .inter = 1024, .format = format});
+LayerFields ordinary_layer(Format format) {
+  return {.experts = 64, .top_k = 8, .hidden = 2048, .inter = 1024, .format = format};
+}
+
+// A tactic takes a format if it does so with any kind of input.
+std::vector<TacticInfo> tactics_for(Format format, Device device) {
+  LayerFields layer = ordinary_layer(format);
+  std::vector<TacticInfo> tactics = list_tactics(LayerSpec(layer), device);
+  for (const InputFormat input : input_formats_for(format)) {
+    layer.input_format = input;
+    const std::vector<TacticInfo> others = list_tactics(LayerSpec(layer), device);
+    for (std::size_t index = 0; index < tactics.size(); ++index) {
+      if (!others[index].refusal) tactics[index].refusal.reset();
+    }
+  }
+  return tactics;
 }
 
 void print_tactics(Device device) {
@@ -20,7 +34,7 @@ void print_tactics(Device device) {
   };
   std::vector<Support> rows;
   for (const Format format : all_formats()) {
-    const std::vector<TacticInfo> tactics = list_tactics(ordinary_layer(format), device);
+    const std::vector<TacticInfo> tactics = tactics_for(format, device);
     rows.resize(tactics.size());
     for (std::size_t index = 0; index < tactics.size(); ++index) {
       rows[index].tactic = tactics[index].name;

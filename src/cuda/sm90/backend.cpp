@@ -133,7 +133,7 @@ class Sm90Backend final : public Backend {
   [[nodiscard]] std::vector<std::string> tactics() const override {
     return {kTacticNames.begin(), kTacticNames.end()};
   }
-  [[nodiscard]] std::optional<std::string> refusal(int /*tactic*/, const LayerSpec& spec,
+  [[nodiscard]] std::optional<std::string> refusal(int tactic, const LayerSpec& spec,
                                                    Device device) const override {
     const DeviceInfo& info = device_info(device.index);
     if (info.capability != 90) return fmt::format("it needs a Hopper GPU, not {}", info.name);
@@ -141,7 +141,10 @@ class Sm90Backend final : public Backend {
     if (!runs_sm90_code()) return "the driver is set to load PTX only, and these kernels have none";
     if (spec->transforms_inputs && !is_quantized(spec->format))
       return "it transforms inputs for quantised weights only";
-    return tensor_core_refusal(spec);
+    if (std::optional<std::string> reason = tensor_core_refusal(spec)) return reason;
+    if (tactic >= kFused ? !has_fp8_operands(spec) : tactic == kWidePair && is_quantized(spec->format))
+      return "it has no kernel for these formats";
+    return std::nullopt;
   }
   // Every tactic sums a row's inputs in order, whatever its tile.
   [[nodiscard]] std::string_view invariant_arithmetic(int /*tactic*/) const override { return "wgmma"; }
