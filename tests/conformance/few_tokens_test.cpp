@@ -16,6 +16,11 @@ class FewTokens : public ConformanceTest {
     options.use_tables = false;
     return std::string(Plan(data.spec(), device(), options).tactic_for(data.weights(), data.batch()));
   }
+  // `check` passes over a tactic that refuses.
+  static void expect_split_strands(const LayerCase& setup) {
+    if (!runs_hopper_code()) return;
+    EXPECT_NO_THROW(choice_for(setup, {.tactic = "decode.strand_split"})) << setup.describe();
+  }
 
   static bool runs_hopper_code() {
     return gpu_info().capability == 90 && std::getenv("CUDA_FORCE_PTX_JIT") == nullptr;
@@ -43,7 +48,21 @@ TEST_P(FewTokens, Int4InGroupsOfEachLength) {
         setup.in({Format::int4, InputFormat::plain}, scale_type == DType::fp16 ? DType::fp16 : DType::bf16);
     int4.quantized = {.grid = grid, .scale_type = scale_type, .zero_points = scale_type != DType::bf16};
     check(int4);
-    EXPECT_TRUE(choice_for(int4, {.tactic = "decode.strand_split"}).starts_with("decode.strand_split"));
+    expect_split_strands(int4);
+  }
+}
+
+TEST_P(FewTokens, EightBitsWithPlainInputs) {
+  leave_out("simt");
+  const LayerCase setup{
+      .layer = {.experts = 4, .top_k = 3, .hidden = 1696, .inter = 608}, .tokens = 2, .biases = Biases::both};
+  for (const Format format :
+       {Format::fp8, Format::fp8_tensor, Format::fp8_channel, Format::mxfp8, Format::int8}) {
+    for (const DType io_type : {DType::bf16, DType::fp16}) {
+      const LayerCase eight_bits = setup.in({format, InputFormat::plain}, io_type);
+      check(eight_bits);
+      expect_split_strands(eight_bits);
+    }
   }
 }
 

@@ -4,12 +4,17 @@
 #include "cuda/decode/split/launcher.h"
 #include "cuda/decode/strand/launcher.h"
 #include "cuda/executor.h"
+#include "cuda/sm90/fp8_cores.h"
 
 namespace moekit::cuda {
 namespace decode {
 namespace {
 
 enum Tactic : int { kSplit, kStrand, kStrandSplit };
+
+bool can_split_strands(const LayerSpec& spec) {
+  return is_four_bit(spec->format) || strand::has_groups(spec);
+}
 
 bool is_streamed(WeightLayout layout) {
   return layout == WeightLayout::rows || layout == WeightLayout::records;
@@ -58,11 +63,11 @@ class DecodeExecutor final : public GpuExecutor {
     const double by_strand = strand_refusal(weights, batch) ? 0 : saved_us(kStrand, tokens);
     if (std::max(by_split, by_strand) <= 0) return -1;
     if (by_split > by_strand) return kSplit;
-    return is_four_bit(spec()->format) ? kStrandSplit : kStrand;
+    return can_split_strands(spec()) ? kStrandSplit : kStrand;
   }
 
   [[nodiscard]] DType product_type(int tactic, const ExpertWeights& /*weights*/) const override {
-    if (tactic != kSplit && weight_bits(spec()->format) == 8) return DType::fp8_e4m3;
+    if (tactic != kSplit && sm90::has_fp8_operands(spec())) return DType::fp8_e4m3;
     return split::multiplies_codes(spec()->format, spec()->input_format) ? DType::fp16 : spec().io_type();
   }
 
@@ -125,8 +130,8 @@ class DecodeBackend final : public Backend {
                                                    Device device) const override {
     std::optional<std::string> reason = sm90_backend().refusal(0, spec, device);
     if (!reason && tactic != kSplit) reason = strand::format_refusal(spec);
-    if (!reason && tactic == kStrandSplit && !is_four_bit(spec->format)) reason = "it is for 4-bit weights";
-    if (!reason && tactic == kStrand && spec->format == Format::int4)
+    if (!reason && tactic == kStrandSplit && !can_split_strands(spec)) reason = "it is for expanded weights";
+    if (!reason && tactic == kStrand && strand::has_groups(spec))
       reason = "it has no kernel for these formats";
     return reason;
   }

@@ -29,13 +29,13 @@ struct alignas(16) StrandNote {
   float routing_weight;
 };
 
-// With INT4, what a row needs for each kGroupInputs inputs.
+// What a row needs for each kGroupInputs inputs, if its scales cannot go into the expanded weights.
 inline constexpr int kGroupInputs = 128;
-inline constexpr int kPieceGroups = box_depth(4) / kGroupInputs;
+constexpr int groups_per_piece(int weight_bits) { return box_depth(weight_bits) / kGroupInputs; }
 struct alignas(8) GroupTerms {
   float scale;
-  // The zero point, as the codec takes it.
-  std::uint32_t offset;
+  // INT4's zero point, as the codec takes it, or the four exponents of MXFP8.
+  std::uint32_t bits;
 };
 
 // Where something starts in shared memory.
@@ -63,7 +63,7 @@ struct Phase {
   SharedArray<float> weight_scales{};
   SharedArray<float> row_scales{};
   bool has_row_scales = false;
-  // With INT4: the groups of a strand, and the inputs that share a scale.
+  // With GroupTerms: the groups of a strand, and the inputs that share a scale.
   FastDivisor groups{};
   FastDivisor scale_inputs{};
   SharedArray<GroupTerms> group_terms{};
@@ -85,7 +85,8 @@ struct Arguments {
   // 1 with a gate, else 0.
   int gates = 0;
   InputFormat input_format = InputFormat::plain;
-  // With 4-bit weights, warps share the strands of a round that has few. That changes the order of the sums.
+  // With expanded weights, warps share the strands of a round that has few. That changes the order of the
+  // sums.
   bool splits_strands = false;
   // Experts quantise x differently, so each live slot has a copy.
   bool copies_x = false;

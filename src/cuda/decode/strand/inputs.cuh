@@ -130,19 +130,19 @@ __device__ void quantize_rows(const Arguments& arguments, int gemm) {
 // Whether x must wait for the routing.
 template <typename Math>
 __device__ bool scales_rows(const Arguments& arguments) {
-  return Math::kBits == 8 && (arguments.input_format == InputFormat::fp8_token ||
-                              arguments.input_format == InputFormat::fp8_static);
+  return Math::kTakesFp8 && (arguments.input_format == InputFormat::fp8_token ||
+                             arguments.input_format == InputFormat::fp8_static);
 }
 
 template <typename Math>
 __device__ void receive_inputs(const Arguments& arguments, int gemm) {
   using T = typename Math::Type;
-  if constexpr (Math::kBits == 8) {
+  if constexpr (Math::kTakesFp8) {
     if (scales_rows<Math>(arguments)) return quantize_rows<T>(arguments, gemm);
   }
   for_each_chunk<false>(arguments, gemm, [&](const Chunk& chunk) {
     const uint4& pairs = chunk.pairs;
-    if constexpr (Math::kBits == 8) {
+    if constexpr (Math::kTakesFp8) {
       const BlockQuantizer<T> quantizer(arguments.input_format, largest_in_block(chunk));
       keep_codes(arguments, chunk, {quantizer.codes(pairs.x, pairs.y), quantizer.codes(pairs.z, pairs.w)},
                  quantizer.scale());

@@ -10,8 +10,10 @@
 #include "cuda/decode/strand/math.cuh"
 #include "cuda/decode/strand/results.cuh"
 #include "cuda/decode/strand/turnstile.cuh"
+#include "cuda/formats/e4m3.cuh"
 #include "cuda/formats/fp4.cuh"
 #include "cuda/formats/int4.cuh"
+#include "cuda/formats/int8.cuh"
 #include "cuda/launch.h"
 
 namespace moekit::cuda::decode::strand {
@@ -209,6 +211,12 @@ void launch_four_bits(const Arguments& arguments, void* stream) {
   launch_math<ChainMath<Codec>>(arguments, stream);
 }
 
+// Its scales multiply the sums of each 32 inputs.
+template <typename T>
+struct Mxfp8 : E4m3<T> {
+  static constexpr Scaling kScaling = Scaling::exponents;
+};
+
 template <typename T>
 void launch_format(const Arguments& arguments, void* stream) {
   const Format format = arguments.gemms[0].format;
@@ -218,6 +226,10 @@ void launch_format(const Arguments& arguments, void* stream) {
   if constexpr (!kIsHalf<T>) {
     if (format == Format::mxfp4) return launch_four_bits<Mxfp4<T>>(arguments, stream);
   }
+  if (format == Format::int8) return launch_math<ChainMath<Int8<T>, true>>(arguments, stream);
+  if (format == Format::mxfp8) return launch_math<ChainMath<Mxfp8<T>, true>>(arguments, stream);
+  if (arguments.input_format == InputFormat::plain)
+    return launch_math<ChainMath<E4m3<T>, true>>(arguments, stream);
   launch_math<Fp8Math<T>>(arguments, stream);
 }
 

@@ -16,11 +16,14 @@ constexpr int kMailWords = 2 * kMailBytes / sizeof(unsigned);
 
 }  // namespace
 
+bool has_groups(const LayerSpec& spec) {
+  return spec->format == Format::int4 || (weight_bits(spec->format) == 8 && !sm90::has_fp8_operands(spec));
+}
+
 Refusal format_refusal(const LayerSpec& spec) {
-  const Format format = spec->format;
-  const bool expands = !is_quantized(format) || format == Format::nvfp4 || format == Format::int4 ||
-                       (format == Format::mxfp4 && spec.io_type() == DType::bf16);
-  if (expands ? spec->input_format == InputFormat::plain : sm90::has_fp8_operands(spec)) return std::nullopt;
+  const bool expands = spec->input_format == InputFormat::plain &&
+                       (spec->format != Format::mxfp4 || spec.io_type() == DType::bf16);
+  if (expands || sm90::has_fp8_operands(spec)) return std::nullopt;
   return "it has no kernel for these formats";
 }
 
@@ -36,8 +39,9 @@ Refusal Launcher::refusal(const ExpertWeights& weights, std::int64_t tokens) con
     return "each scale must serve a whole row, or 16 rows or more by 128 inputs";
   for (const Projection* projection : {&weights.up, &weights.down}) {
     const ScaleGrid& grid = projection->grid;
-    if (spec_->format == Format::int4 && (grid.columns | grid.column_offset) % kGroupInputs != 0)
-      return "groups of INT4 must start at multiples of 128 inputs";
+    if (has_groups(spec_) && spec_->format != Format::mxfp8 &&
+        (grid.columns | grid.column_offset) % kGroupInputs != 0)
+      return "blocks of scales must start at multiples of 128 inputs";
   }
   Arguments arguments;
   lay_out(static_cast<int>(tokens), arguments);
@@ -48,6 +52,7 @@ Refusal Launcher::refusal(const ExpertWeights& weights, std::int64_t tokens) con
 
 void Launcher::lay_out(int tokens, Arguments& arguments) const {
   const int bits = weight_bits(spec_->format);
+  const bool fp8 = sm90::has_fp8_operands(spec_);
   const int slots = tokens * spec_->top_k;
   const int gates = spec_->activation.gated() ? 1 : 0;
   const int first_strands = ceil_div(slots * ceil_div(spec_->inter, kStrandRows), blocks_) << gates;
@@ -62,17 +67,17 @@ void Launcher::lay_out(int tokens, Arguments& arguments) const {
   // The arrays lie at the end, and the ring takes what they leave.
   int bytes = 0;
   const auto for_each_array = [&](auto visit) {
-    visit(arguments.inputs, input_pieces * box_depth(bits) * (bits == 8 ? 1 : 2));
-    visit(arguments.input_scales, bits == 8 ? input_pieces : 0);
+    visit(arguments.inputs, input_pieces * box_depth(bits) * (fp8 ? 1 : 2));
+    visit(arguments.input_scales, fp8 ? input_pieces : 0);
     for (int gemm = 0; gemm < 2; ++gemm) {
       Phase& phase = arguments.phases.at(gemm);
       visit(phase.notes, strands.at(gemm));
       visit(phase.results, result_units.at(gemm) * kStrandRows);
-      visit(phase.weight_scales, bits == 8 ? strands.at(gemm) * pieces.at(gemm) : 0);
-      visit(phase.group_terms, spec_->format == Format::int4
-                                   ? strands.at(gemm) * pieces.at(gemm) * kPieceGroups * kStrandRows
+      visit(phase.weight_scales, fp8 ? strands.at(gemm) * pieces.at(gemm) : 0);
+      visit(phase.group_terms, has_groups(spec_)
+                                   ? strands.at(gemm) * pieces.at(gemm) * groups_per_piece(bits) * kStrandRows
                                    : 0);
-      visit(phase.row_scales, bits == 8 ? strands.at(gemm) * kStrandRows : 0);
+      visit(phase.row_scales, fp8 ? strands.at(gemm) * kStrandRows : 0);
     }
   };
   const auto take = [&]<typename T>(SharedArray<T>& array, int count) {
@@ -99,7 +104,7 @@ void Launcher::lay_out(int tokens, Arguments& arguments) const {
     Phase& phase = arguments.phases.at(gemm);
     phase.strands = FastDivisor(ceil_div(depths.at(1 - gemm), kStrandRows));
     phase.pieces = pieces.at(gemm);
-    phase.groups = FastDivisor(phase.pieces * kPieceGroups);
+    if (has_groups(spec_)) phase.groups = FastDivisor(phase.pieces * groups_per_piece(bits));
     // Half as many strands read twice as much of each row at a time, but take twice the rounds.
     const bool long_reads = phase.pieces > 4 && (bits > 4 || arguments.splits_strands);
     phase.round_strands = long_reads ? kPlaces / 2 : kPlaces;
@@ -125,7 +130,7 @@ void Launcher::run(const LayerGemms& work, bool splits_strands, void* stream) co
   lay_out(static_cast<int>(batch.tokens()), arguments);
   for (int gemm = 0; gemm < 2; ++gemm) {
     arguments.phases.at(gemm).has_row_scales = !work.gemms.at(gemm).scales_whole_blocks();
-    if (spec_->format == Format::int4)
+    if (has_groups(spec_))
       arguments.phases.at(gemm).scale_inputs = FastDivisor(work.gemms.at(gemm).up.grid.columns);
     if (spec_->input_format == InputFormat::fp8_static)
       arguments.phases.at(gemm).static_scales = work.passes.at(gemm).static_scale;

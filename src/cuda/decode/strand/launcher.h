@@ -6,6 +6,9 @@
 
 namespace moekit::cuda::decode::strand {
 
+// Whether the kernel multiplies sums by GroupTerms, which it does only when it splits strands.
+bool has_groups(const LayerSpec& spec);
+
 // Why the kernel has no products for these formats, or nothing if it has.
 Refusal format_refusal(const LayerSpec& spec);
 

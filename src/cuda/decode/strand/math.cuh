@@ -6,8 +6,8 @@
 
 // The products of a strand, in the order and with the instructions that give the sm90 kernel's bits.
 //
-// An object is one warp's part in one round. Each class has the constants kBits, kPieceBytes, kFactor and
-// kHasGroups, and:
+// An object is one warp's part in one round. Each class has the constants kBits, kPieceBytes, kFactor,
+// kHasGroups and kTakesFp8, and:
 //   kSharesStrands, whether each warp takes the piece in its own place, and not a whole strand;
 //   add(stage, pieces, sums), which waits for a stage with so many pieces of each strand, adds them and
 //   releases it; finish(sums), after which the warp at a strand's first place has its sums.
@@ -49,6 +49,7 @@ struct Piece {
     return bytes + kStrandRows * kLineBytes + slab * kHalfScaleBytes<kRecordBytes>;
   }
   [[nodiscard]] __device__ const unsigned char* line(int /*row*/, int /*index*/) const { return bytes; }
+  [[nodiscard]] __device__ const unsigned char* lines(int /*slab*/) const { return bytes; }
 };
 
 // A warp takes a strand through one chain of mma.sync, which sums 16 inputs just as wgmma does. Or, if
@@ -59,7 +60,9 @@ class ChainMath {
   using Type = typename Codec::Type;
   using Weights = Codec;
   // sm90 scales its sums in another order, so only the kernel that splits takes groups.
-  static constexpr bool kHasGroups = Codec::kScaling == Scaling::groups;
+  static constexpr bool kHasGroups =
+      Codec::kScaling == Scaling::groups || Codec::kScaling == Scaling::exponents;
+  static constexpr bool kTakesFp8 = false;
   static_assert(Codec::kScaling == Scaling::folded || (kHasGroups && kSplits));
   static constexpr int kBits = Codec::kBits;
   static constexpr int kSlabs = box_depth(kBits) / kRecordDepth;
@@ -85,7 +88,7 @@ class ChainMath {
       if constexpr (kHasGroups) {
         add_groups(piece, sums);
       } else {
-        add_slabs<kSlabs>(piece, 0, {}, sums);
+        add_slabs<kSlabs>(piece, 0, {}, sums, [](int /*index*/) {});
       }
     }
     release(stage);
@@ -108,10 +111,12 @@ class ChainMath {
  private:
   static constexpr int kInputBytes = box_depth(kBits) * sizeof(Type);
   using RowPairTerms = Packed<GroupTerms, 2>;
-  static constexpr int kPieceTerms = kPieceGroups * kStrandRows / 2;
+  static constexpr int kPieceTerms = groups_per_piece(kBits) * kStrandRows / 2;
 
-  template <int kCount>
-  __device__ void add_slabs(const Piece& piece, int first, const RowTerms& offsets, float (&sums)[4]) const {
+  // Calls after(index) at the end of each 32 inputs.
+  template <int kCount, typename After>
+  __device__ void add_slabs(const Piece& piece, int first, const RowTerms& terms, float (&sums)[4],
+                            After after) const {
 #pragma unroll
     for (int slab = first; slab < first + kCount; ++slab) {
       Codec codec;
@@ -123,27 +128,39 @@ class ChainMath {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           Fragment weights;
-          if constexpr (kHasGroups) {
-            codec.expand_less(2 * half + i, offsets, weights);
+          if constexpr (kHasGroups && kBits == 4) {
+            codec.expand_less(2 * half + i, terms, weights);
           } else {
-            codec.expand(2 * half + i, {}, weights);
+            codec.expand(2 * half + i, terms, weights);
           }
           sm80::mma<Type>(sums, weights, tokens[2 * i], tokens[2 * i + 1]);
         }
+        after(2 * (slab - first) + half);
       }
     }
   }
 
   __device__ void add_groups(const Piece& piece, float (&sums)[4]) {
     constexpr int kGroupSlabs = kGroupInputs / kRecordDepth;
+    constexpr bool kHasExponents = Codec::kScaling == Scaling::exponents;
 #pragma unroll
-    for (int group = 0; group < kPieceGroups; ++group) {
-      const RowPairTerms terms = terms_[group * kStrandRows / 2];
+    for (int group = 0; group < groups_per_piece(kBits); ++group) {
+      const RowPairTerms pair = terms_[group * kStrandRows / 2];
+      const auto term_of = [&](int upper) {
+        return kBits == 4 ? pair.values[upper].bits : Codec::kPlainTerm;
+      };
       float unscaled[4] = {};
-      add_slabs<kGroupSlabs>(piece, group * kGroupSlabs, {terms.values[0].offset, terms.values[1].offset},
-                             unscaled);
-      sums[0] = fmaf(unscaled[0], terms.values[0].scale, sums[0]);
-      sums[2] = fmaf(unscaled[2], terms.values[1].scale, sums[2]);
+      add_slabs<kGroupSlabs>(piece, group * kGroupSlabs, {term_of(0), term_of(1)}, unscaled, [&](int index) {
+        if (!kHasExponents && index + 1 < 2 * kGroupSlabs) return;
+#pragma unroll
+        for (int upper = 0; upper < 2; ++upper) {
+          const GroupTerms& terms = pair.values[upper];
+          const float scale =
+              kHasExponents ? float_of_bits(terms.bits >> 8 * index & 0xFF, DType::e8m0) : terms.scale;
+          sums[2 * upper] = fmaf(unscaled[2 * upper], scale, sums[2 * upper]);
+          unscaled[2 * upper] = unscaled[2 * upper + 1] = 0;
+        }
+      });
     }
     terms_ += kPieceTerms << turn_.round.shift;
   }
@@ -160,6 +177,7 @@ class Fp8Math {
  public:
   using Type = T;
   static constexpr bool kHasGroups = false;
+  static constexpr bool kTakesFp8 = true;
   static constexpr int kBits = 8;
   static constexpr int kPieceBytes = kStrandRows * kLineBytes;
   static constexpr float kFactor = 1;

@@ -57,7 +57,7 @@ __device__ void note_strands(const Arguments& arguments, const Share& share, uns
     const int slot = routing.slots[strand.row];
     const int token = slot / arguments.top_k;
     const int output = min(strand.first_output + own_row, gemm.width - 1);
-    if constexpr (Math::kBits == 8) fetch_scales(phase, matrices, expert, output, index);
+    if constexpr (Math::kTakesFp8) fetch_scales(phase, matrices, expert, output, index);
     StrandNote note{arguments.copies_x ? strand.row : token, index * kStrandRows, Math::kFactor, 1};
     if (share.gemm() == 1) {
       note.input_row = strand.row;
@@ -70,7 +70,7 @@ __device__ void note_strands(const Arguments& arguments, const Share& share, uns
         matrices.bias == nullptr ? kNothing : read_bias(matrices, expert, output);
     if (own_row == 0) find(phase.notes)[index] = note;
   }
-  if constexpr (Math::kBits == 8) {
+  if constexpr (Math::kTakesFp8) {
     commit_copies();
     wait_for_copies<0>();
   }
@@ -126,7 +126,7 @@ __device__ void store_strand(const Phase& phase, int strand, const StrandNote& n
   if (upper > 1) return;
   const int row = lane_index() / 4 + 8 * upper;
   float& result = find(phase.results)[note.first_result + row];
-  const float factor = Math::kBits == 8 && phase.has_row_scales
+  const float factor = Math::kTakesFp8 && phase.has_row_scales
                            ? find(phase.row_scales)[strand * kStrandRows + row]
                            : note.factor;
   const float sum = upper == 0 ? sums[0] : sums[2];
