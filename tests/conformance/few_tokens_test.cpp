@@ -52,10 +52,11 @@ TEST_P(FewTokens, Int4InGroupsOfEachLength) {
   }
 }
 
+// Only inter is whole groups of 128, whose MXFP8 scales are read as words.
 TEST_P(FewTokens, EightBitsWithPlainInputs) {
   leave_out("simt");
   const LayerCase setup{
-      .layer = {.experts = 4, .top_k = 3, .hidden = 1696, .inter = 608}, .tokens = 2, .biases = Biases::both};
+      .layer = {.experts = 4, .top_k = 3, .hidden = 1696, .inter = 640}, .tokens = 2, .biases = Biases::both};
   for (const Format format :
        {Format::fp8, Format::fp8_tensor, Format::fp8_channel, Format::mxfp8, Format::int8}) {
     for (const DType io_type : {DType::bf16, DType::fp16}) {

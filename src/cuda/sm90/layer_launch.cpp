@@ -80,7 +80,7 @@ void choose_order(const Shape& shape, int clusters, KernelArguments& arguments) 
   if (thin && shape.take_turns) arguments.band = 1;
   if (thin && shape.bulk) arguments.band = 2 / shape.cluster();
   // Long pieces drift apart, until only those with nearly the same ticket meet in L2.
-  if (!thin && shape.paired && first.width == 0) arguments.band = 3;
+  if (!thin && shape.paired && !is_quantized(second.format)) arguments.band = first.width == 0 ? 3 : 4;
   // Mixing the GEMMs spreads GEMM 2's writes over the launch. Only pairs have been seen to gain by it.
   if (shape.paired && arguments.progress != nullptr)
     arguments.lag = round_up(ceil_div(2 * clusters, arguments.weight_tiles[0]), arguments.band);

@@ -67,6 +67,8 @@ struct Phase {
   FastDivisor groups{};
   FastDivisor scale_inputs{};
   SharedArray<GroupTerms> group_terms{};
+  // Each group's four MXFP8 exponents are one aligned word.
+  bool has_exponent_words = false;
   // With fp8_static.
   Strided static_scales{};
 };

@@ -17,6 +17,8 @@ __device__ uint2 read_terms(const Phase& phase, const Matrices& matrices, int ex
   };
   if constexpr (Codec::kScaling == Scaling::exponents) {
     const auto* const exponents = static_cast<const std::uint8_t*>(matrices.scales.data);
+    if (phase.has_exponent_words)
+      return {*reinterpret_cast<const std::uint32_t*>(exponents + place_of(input)), 0};
     return {exponents[place_of(input)] | exponents[place_of(input + 32)] * 0x100U,
             exponents[place_of(input + 64)] | exponents[place_of(input + 96)] * 0x100U};
   } else {

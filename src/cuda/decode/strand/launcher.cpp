@@ -14,6 +14,15 @@ constexpr int kLeastStages = 4;
 constexpr int kSpareBytes = 1024;
 constexpr int kMailWords = 2 * kMailBytes / sizeof(unsigned);
 
+bool has_exponent_words(const Gemm& gemm) {
+  const auto in_words = [](const Strided& scales) {
+    const auto address = reinterpret_cast<std::intptr_t>(scales.data);
+    return scales.column_stride == 1 && (address | scales.expert_stride | scales.row_stride) % 4 == 0;
+  };
+  return gemm.format == Format::mxfp8 && gemm.depth % kGroupInputs == 0 &&
+         in_words(gemm.matrices_of_half(0).scales) && in_words(gemm.up.scales);
+}
+
 }  // namespace
 
 bool has_groups(const LayerSpec& spec) {
@@ -130,6 +139,7 @@ void Launcher::run(const LayerGemms& work, bool splits_strands, void* stream) co
   lay_out(static_cast<int>(batch.tokens()), arguments);
   for (int gemm = 0; gemm < 2; ++gemm) {
     arguments.phases.at(gemm).has_row_scales = !work.gemms.at(gemm).scales_whole_blocks();
+    arguments.phases.at(gemm).has_exponent_words = has_exponent_words(work.gemms.at(gemm));
     if (has_groups(spec_))
       arguments.phases.at(gemm).scale_inputs = FastDivisor(work.gemms.at(gemm).up.grid.columns);
     if (spec_->input_format == InputFormat::fp8_static)
