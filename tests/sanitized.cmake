@@ -1,4 +1,4 @@
-# What a build with sanitizers does otherwise. It may narrow `test_sources`.
+# What a build with sanitizers does otherwise. It may narrow `test_sources` and `test_libraries`.
 
 if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   message(FATAL_ERROR "The tests with sanitizers need Clang, for libFuzzer and for an OpenMP that TSan can follow")
@@ -7,6 +7,7 @@ endif()
 if(MOEKIT_SANITIZE STREQUAL thread)
   # One test has threads of its own, and it needs only the plans and the kernels.
   set(test_sources plan/concurrency_test.cpp)
+  set(test_libraries)
   file(GLOB_RECURSE plan_sources
     ${PROJECT_SOURCE_DIR}/src/layer/*.cpp ${PROJECT_SOURCE_DIR}/src/cpu/*.cpp
     ${PROJECT_SOURCE_DIR}/src/plan/*.cpp)

@@ -1,0 +1,65 @@
+// Which kernels real layers get on each card.
+
+#include <gmock/gmock.h>
+
+#include "bench/unallocated.h"
+#include "mock_gpu/machine.h"
+#include "moekit/error.h"
+#include "moekit/model.h"
+#include "plan/table_lookup.h"
+
+namespace moekit::test::mock {
+namespace {
+
+using testing::AnyOf;
+using testing::HasSubstr;
+using testing::StartsWith;
+
+TacticChoice choice_of(const Plan& plan, const bench::Shape& shape, std::int64_t tokens) {
+  return plan.explain(bench::unallocated_weights(shape, plan.device()),
+                      bench::unallocated_batch(shape.spec, tokens));
+}
+
+TEST(Choices, EveryShippedRowIsTakenOnTheH100) {
+  ASSERT_FALSE(shipped_rows().empty());
+  for (const TableRow& row : shipped_rows()) {
+    const LayerKey& layer = row.key.layer;
+    const bench::Shape shape{.spec = layer.spec(), .routed_ids = layer.total_experts};
+    const Plan plan(shape.spec, Device::cuda(kH100),
+                    {.max_tokens = row.key.tokens, .total_experts = layer.total_experts});
+    const TacticChoice choice = choice_of(plan, shape, row.key.tokens);
+    EXPECT_EQ(choice.origin, TacticOrigin::tuned) << row.place << ": " << choice.reason;
+  }
+}
+
+TEST(Choices, EveryPresetGetsTensorCoresInEveryFormatOnEveryCard) {
+  for (const std::string_view preset : preset_names()) {
+    for (const Format format : all_formats()) {
+      if (format == Format::fp32) continue;
+      const bench::Shape shape =
+          bench::resolve({.model = std::string(preset), .format = std::string(name_of(format))});
+      for (int index = 0; index < kTooOld; ++index) {
+        const Card& card = kCards.at(index);
+        const Plan plan(shape.spec, Device::cuda(index));
+        for (const int tokens : {1, 64, 4096}) {
+          SCOPED_TRACE(testing::Message() << preset << ", " << shape.describe() << ", " << card.name);
+          const std::string kernel = choice_of(plan, shape, tokens).kernel;
+          if (card.capability == 90) {
+            EXPECT_THAT(kernel, AnyOf(StartsWith("decode."), StartsWith("sm90.")));
+          } else {
+            EXPECT_THAT(kernel, StartsWith("sm80."));
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(Choices, ACardBeforeAmpereIsRefusedByName) {
+  const LayerSpec spec({.experts = 8, .top_k = 2, .hidden = 256, .inter = 128});
+  EXPECT_THAT([&] { return Plan(spec, Device::cuda(kTooOld)); },
+              testing::ThrowsMessage<Unsupported>(HasSubstr("Tesla T4 has compute capability 7.5")));
+}
+
+}  // namespace
+}  // namespace moekit::test::mock
