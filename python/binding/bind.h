@@ -5,6 +5,7 @@
 namespace moekit::python {
 
 void bind_dense(nanobind::module_& module);
+void bind_eager_experts(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);
 void bind_flops(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);

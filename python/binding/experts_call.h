@@ -1,11 +1,10 @@
 #pragma once
 
-#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "arguments.h"
+#include "experts_arguments.h"
 #include "plan_cache.h"
 
 namespace moekit::python {
@@ -17,23 +16,29 @@ inline thread_local std::optional<std::string_view> last_kernel;
 
 // One checked call, between the question for its workspace and its run.
 struct ExpertsCall {
-  CachedPlan* cached;
+  // Some may be temporary copies that only this call holds.
+  ExpertsTensors tensors;
+  CachedPlan* cached = nullptr;
   ExpertWeights weights;
   Batch batch;
-  void* stream;
+  void* stream = nullptr;
   std::int64_t chunk_tokens;
   bool batch_invariant;
   Array y;
-  // Some are temporary copies that only this call holds.
-  std::array<nb::object, 11> owners;
+
+  // Checks the arguments, and allocates y.
+  ExpertsCall(ExpertsTensors&& given, const ExpertsOptions& options);
 
   [[nodiscard]] const Plan& plan() const { return cached->plan; }
 
-  // Takes its workspace from PyTorch's allocator.
-  void run(int threads) const;
+  // Takes its workspace from PyTorch's allocator, and as many threads as PyTorch has.
+  void run() const;
   [[nodiscard]] nb::tuple choice() const;
-  [[nodiscard]] std::optional<std::string> refusal(const TacticInfo& tactic) const;
   [[nodiscard]] nb::dict tactics() const;
+
+ private:
+  void describe(const ExpertsOptions& options);
+  [[nodiscard]] std::optional<std::string> refusal(const TacticInfo& tactic) const;
 };
 
 }  // namespace moekit::python

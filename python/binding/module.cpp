@@ -24,6 +24,7 @@ NB_MODULE(_core, module) {
   module.attr("version") = MOEKIT_VERSION;
   moekit::python::connect_to_torch();
   moekit::python::bind_dense(module);
+  moekit::python::bind_eager_experts(module);
   moekit::python::bind_experts(module);
   moekit::python::bind_flops(module);
   moekit::python::bind_quantize(module);

@@ -61,26 +61,24 @@ QuantizedMatrices::QuantizedMatrices(const Arguments& arguments, std::string_vie
 }
 
 ExpertWeights describe_quantized(const Arguments& arguments, const StoredWeights& stored,
-                                 const QuantizedArguments& quantized, const TensorView& x,
-                                 LayerFields& fields) {
-  const auto three_from = [&](int first) { return std::span(quantized.tensors).subspan(first).first<3>(); };
-  const auto matrices = [&](int index, std::string_view name, const Projection& given) {
-    QuantizedMatrices result(arguments, name, quantized.format,
-                             std::span(quantized.layouts).subspan(index * kLayoutSize).first<kLayoutSize>(),
-                             given.weight, three_from(3 * index));
+                                 std::span<const Extras> extras, const ExpertsOptions& options,
+                                 const TensorView& x, LayerFields& fields) {
+  fields.format = parse_format(options.format.value());
+  fields.input_format = parse_input_format(options.input_format.value_or("plain"));
+  const auto matrices = [&](Part part, std::string_view name, const Projection& given) {
+    QuantizedMatrices result(arguments, name, fields.format, options.layouts[part], given.weight,
+                             extras[part]);
     result.projection.bias = given.bias;
     return result;
   };
-  const QuantizedMatrices first = matrices(0, "w_gate_up", stored.gate_up);
-  const QuantizedMatrices up = matrices(1, "w_gate_up[1]", stored.up);
-  const QuantizedMatrices down = matrices(2, "w_down", stored.down);
+  const QuantizedMatrices first = matrices(kGateUp, "w_gate_up", stored.gate_up);
+  const QuantizedMatrices up = matrices(kUp, "w_gate_up[1]", stored.up);
+  const QuantizedMatrices down = matrices(kDown, "w_down", stored.down);
 
   if (stored.transposed) fail("quantised weights are never transposed; pass that option to quantize alone");
   check_float("x", x);
   check_range("the number of experts in w_down", stored.down.weight.shape[0], 1, kMaxExperts);
   check_range("the width of x", x.shape[1], 1, kMaxWidth);
-  fields.format = quantized.format;
-  fields.input_format = quantized.input_format;
   fields.io_type = x.dtype;
   fields.experts = static_cast<int>(stored.down.weight.shape[0]);
   fields.hidden = static_cast<int>(x.shape[1]);
@@ -107,8 +105,8 @@ ExpertWeights describe_quantized(const Arguments& arguments, const StoredWeights
                   : split_packed(first.projection, down.projection, fields.inter, stored.order);
   }
 
-  weights.gate_up_input = transform_of(arguments, "gate_up_input", three_from(9), fields.experts);
-  weights.down_input = transform_of(arguments, "down_input", three_from(12), fields.experts);
+  weights.gate_up_input = transform_of(arguments, "gate_up_input", extras[kGateUpInput], fields.experts);
+  weights.down_input = transform_of(arguments, "down_input", extras[kDownInput], fields.experts);
   for (const InputTransform* transform : {&weights.gate_up_input, &weights.down_input}) {
     fields.transforms_inputs |= transform->order.given() || transform->pre_scale.given();
   }

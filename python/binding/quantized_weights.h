@@ -1,18 +1,14 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <span>
 #include <string_view>
 
 #include "arguments.h"
+#include "experts_arguments.h"
 #include "moekit/spec.h"
 #include "moekit/weights.h"
 
 namespace moekit::python {
-
-// A QuantizedWeight's outputs, inputs, the four fields of its ScaleGrid, and 1 if it is packed.
-inline constexpr int kLayoutSize = 7;
 
 // A QuantizedWeight, which has no bias.
 struct QuantizedMatrices {
@@ -28,21 +24,11 @@ struct QuantizedMatrices {
                     std::span<const Array, 3> extras);
 };
 
-// What a call of `fused_experts` with quantised weights brings, beyond the values and the biases.
-struct QuantizedArguments {
-  Format format;
-  InputFormat input_format;
-  // Of w_gate_up (or the gate alone), of the up projection and of w_down.
-  std::array<int, 3 * kLayoutSize> layouts;
-  // The extras of those three, then the order, pre-scale and scale of each GEMM's input.
-  std::array<Array, 15> tensors;
-};
-
 struct StoredWeights;
 
 // Sets the sizes and the formats of `fields`, whose activation must be set, and returns the weights.
 ExpertWeights describe_quantized(const Arguments& arguments, const StoredWeights& stored,
-                                 const QuantizedArguments& quantized, const TensorView& x,
-                                 LayerFields& fields);
+                                 std::span<const Extras> extras, const ExpertsOptions& options,
+                                 const TensorView& x, LayerFields& fields);
 
 }  // namespace moekit::python

@@ -13,9 +13,20 @@ Array empty_matrix(const Array& like, std::int64_t rows, std::int64_t columns);
 Array empty_bytes(const Array& like, std::size_t bytes);
 
 // A matrix's rows may lie any distance apart, but kernels read the elements of a row as one run.
-Array with_adjacent_columns(const Array& array);
+void make_columns_adjacent(Array& array);
 
 // Null on the CPU.
 void* current_stream(const Array& array);
+int thread_count();
+
+bool is_grad_enabled();
+// Whether a mode, a transform, a tracer or the profiler wants to see each operator.
+bool is_intercepted();
+// Whether autocast or forward-mode autograd is on.
+bool casts_or_takes_tangents();
+
+// Loads a tensor whose memory a kernel can read as it is, with nothing for autograd to record. Returns false
+// for anything else.
+bool load_plain(nb::handle value, bool grad_enabled, Array& array);
 
 }  // namespace moekit::python

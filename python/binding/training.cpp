@@ -10,6 +10,7 @@
 #include <tuple>
 #include <utility>
 
+#include "arguments.h"
 #include "bind.h"
 #include "experts_call.h"
 #include "layer/check.h"

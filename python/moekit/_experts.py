@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from moekit import _core, _experts_operator, _training
 from moekit._input_transform import InputTransform
-from moekit._operator import is_plain_call
 from moekit._quantize import QuantizedGateUp
 from moekit._quantized_weight import QuantizedWeight
 from moekit._tensors import flatten_tokens
@@ -70,16 +70,21 @@ def fused_experts(
         gate_up_lora: An adapter on the first projection, of any float type.
         down_lora: Likewise on the second.
     """
-    arguments = _operator_arguments(
+    shape = None
+    if x.dim() != 2:
+        shape = x.shape
+        x, topk_ids, topk_weights, addend = _flat_tokens(x, topk_ids, topk_weights, addend)
+    given = (
         x, w_gate_up, w_down, topk_ids, topk_weights, activation, b_gate_up, b_down, transposed, interleaved,
         first_expert, identity_ids, weight_on_input, addend, tactic, chunk_tokens,
         input_format, gate_up_input, down_input, batch_invariant,
     )  # fmt: skip
-    if gate_up_lora is None and down_lora is None and is_plain_call(arguments):
-        y = _experts_operator.kernel(*arguments)
-    else:
-        y = _training.run(arguments, gate_up_lora, down_lora)
-    return y if x.dim() == 2 else y.view(x.shape)
+    y = None
+    if gate_up_lora is None and down_lora is None and not is_compiling():
+        y = _core.try_experts(given, QuantizedWeight, InputTransform)
+    if y is None:
+        y = _training.run(_operator_arguments(*given), gate_up_lora, down_lora)
+    return y if shape is None else y.view(shape)
 
 
 @dataclass(frozen=True)
@@ -138,14 +143,7 @@ def _operator_arguments(
     batch_invariant: bool = False,
 ) -> tuple[Any, ...]:
     if x.dim() != 2:
-        if x.dim() == 0:
-            raise ValueError("fused_experts: x must be [..., hidden], got a scalar")
-        tokens = x.shape[:-1]
-        x = flatten_tokens("fused_experts", "x", x, tokens)
-        topk_ids = flatten_tokens("fused_experts", "topk_ids", topk_ids, tokens)
-        topk_weights = flatten_tokens("fused_experts", "topk_weights", topk_weights, tokens)
-        if addend is not None:
-            addend = flatten_tokens("fused_experts", "addend", addend, tokens)
+        x, topk_ids, topk_weights, addend = _flat_tokens(x, topk_ids, topk_weights, addend)
 
     w_up = b_up = None
     quantized = isinstance(w_down, QuantizedWeight)
@@ -175,6 +173,20 @@ def _operator_arguments(
         transposed, interleaved, weight_on_input, first_expert, first_identity, identity_count, tactic,
         chunk_tokens, batch_invariant, *others,
     )  # fmt: skip
+
+
+def _flat_tokens(
+    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, addend: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    if x.dim() == 0:
+        raise ValueError("fused_experts: x must be [..., hidden], got a scalar")
+    tokens = x.shape[:-1]
+    return (
+        flatten_tokens("fused_experts", "x", x, tokens),
+        flatten_tokens("fused_experts", "topk_ids", topk_ids, tokens),
+        flatten_tokens("fused_experts", "topk_weights", topk_weights, tokens),
+        None if addend is None else flatten_tokens("fused_experts", "addend", addend, tokens),
+    )
 
 
 def _quantized_arguments(

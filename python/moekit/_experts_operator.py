@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moekit import _core
@@ -31,7 +30,7 @@ prepare = _core.prepare_experts
 
 def kernel(*arguments: Any) -> Tensor:
     call, y = prepare(*arguments)
-    call.run(torch.get_num_threads())
+    call.run()
     return y
 
 

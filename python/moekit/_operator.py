@@ -73,25 +73,9 @@ def compose(name: str, schema: str, body: Callable[..., Any]) -> None:
     _library.impl(name, body, "CompositeImplicitAutograd")
 
 
-def is_plain_call(arguments: tuple[Any, ...]) -> bool:
-    """Neither autograd, autocast nor any tracer has a part in it, so the kernel can be called as it is."""
-    return not (
-        _needs_dispatcher(arguments) or forward_ad._current_level >= 0 or torch._C._is_any_autocast_enabled()
-    )
-
-
 def _needs_dispatcher(arguments: tuple[Any, ...], for_autograd: bool = True) -> bool:
     """False if PyTorch's dispatcher would only call the kernel, at more than the kernel's own host cost."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-    ):
-        return True
-    return not _core.are_plain(arguments, for_autograd and torch.is_grad_enabled())
+    return torch.compiler.is_compiling() or not _core.are_plain(arguments, for_autograd)
 
 
 def _register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:

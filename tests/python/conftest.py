@@ -58,4 +58,5 @@ def layers_run(monkeypatch):
         return call, y
 
     monkeypatch.setattr(moekit._experts_operator, "prepare", recording)
+    monkeypatch.setattr(moekit._core, "try_experts", lambda *_: None)
     return layers
