@@ -48,11 +48,12 @@ file(GLOB_RECURSE cuda_host_sources CONFIGURE_DEPENDS src/cuda/*.cpp)
 file(GLOB_RECURSE portable_kernels CONFIGURE_DEPENDS src/cuda/*.cu)
 file(GLOB_RECURSE sm90_kernels CONFIGURE_DEPENDS src/cuda/sm90/*.cu src/cuda/decode/*.cu)
 list(FILTER portable_kernels EXCLUDE REGEX "/src/cuda/(sm90|decode)/")
+# ccache takes the short form, -gencode, for -g, and then serves no other build folder.
 set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS
-  "-gencode=arch=compute_90a,code=sm_90a")
+  "--generate-code=arch=compute_90a,code=sm_90a")
 # The driver compiles the compute_80 PTX for GPUs newer than Hopper.
 set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS
-  "-gencode=arch=compute_80,code=[sm_80,compute_80];-gencode=arch=compute_90,code=sm_90")
+  "--generate-code=arch=compute_80,code=[sm_80,compute_80];--generate-code=arch=compute_90,code=sm_90")
 
 target_sources(moekit PRIVATE ${cuda_host_sources} ${portable_kernels} ${sm90_kernels})
 target_compile_options(moekit PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
