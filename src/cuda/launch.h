@@ -27,12 +27,24 @@ void launch_chained(void (*kernel)(Arguments), const LaunchShape& shape, const A
 }
 
 #ifdef __CUDACC__
-// Returns once the previous kernel of the stream has ended and its writes can be read. Only then may the
-// next kernel start, so that one can already read whatever is older than this one.
-__device__ inline void wait_for_previous_kernel() {
+// Returns once the previous kernel of the stream has ended and its writes can be read.
+__device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Lets the next kernel start, once every block has called this or ended.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// In this order, the next kernel can already read whatever is older than this one.
+__device__ inline void wait_for_previous_kernel() {
+  await_previous_kernel();
+  admit_next_kernel();
 }
 #endif
 

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kPassThreads) block_pass_kernel(const __grid_c
   if (work.positions != nullptr || blockIdx.x == gridDim.x - 1) {
     wait_for_previous_kernel();
   } else {
-    asm volatile("griddepcontrol.launch_dependents;");
+    admit_next_kernel();
   }
   const unsigned blocks_per_row = ceil_div(pass.depth, kInputBlock);
   const unsigned block = blockIdx.x * (kPassThreads / kBlockLanes) + threadIdx.x / kBlockLanes;

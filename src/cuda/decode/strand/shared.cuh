@@ -2,6 +2,7 @@
 
 #include "cuda/decode/strand/arguments.h"
 #include "cuda/formats/fragment.cuh"
+#include "cuda/launch.h"
 #include "cuda/sm90/barriers.cuh"
 
 // What the warps of a block share, and how they divide their work.
@@ -57,10 +58,6 @@ __device__ T* find(SharedArray<T> array) {
 
 // Tells the compiler that a warp agrees on a value.
 __device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
-// The two halves of wait_for_previous_kernel.
-__device__ inline void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-__device__ inline void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Each lane's slot: its expert, or −1.
 __device__ inline int own_expert(const Slots& slots) {
