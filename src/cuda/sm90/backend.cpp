@@ -23,11 +23,20 @@ bool has_transposed(const ExpertWeights& weights) {
 
 bool has_input_blocks(const LayerSpec& spec) { return input_group(spec->input_format) == kInputBlock; }
 
+// With weights whose scales suit it.
+Family best_family(const LayerSpec& spec) {
+  if (!is_quantized(spec->format)) return Family::dense;
+  if (is_four_bit(spec->format)) return Family::expanded_nibbles;
+  return has_fp8_operands(spec) ? Family::fp8 : Family::expanded_bytes;
+}
+
 Family family_of(const LayerSpec& spec, const ExpertWeights& weights) {
-  const Format format = spec->format;
-  if (!is_quantized(format)) return Family::dense;
-  if (is_four_bit(format)) return Family::expanded_nibbles;
-  return has_fp8_operands(spec) && suits_fp8_cores(spec, weights) ? Family::fp8 : Family::expanded_bytes;
+  const Family best = best_family(spec);
+  return best == Family::fp8 && !suits_fp8_cores(spec, weights) ? Family::expanded_bytes : best;
+}
+
+Family as_run_by(int tactic, Family family) {
+  return family == Family::fp8 && tactic >= kFused ? Family::fp8_fused : family;
 }
 
 // For layers of Family::fp8.
@@ -110,8 +119,7 @@ class Sm90Executor final : public GpuExecutor {
   }
 
   [[nodiscard]] Family family_for(int tactic, const ExpertWeights& weights) const {
-    const Family family = family_of(spec(), weights);
-    return family == Family::fp8 && tactic >= kFused ? Family::fp8_fused : family;
+    return as_run_by(tactic, family_of(spec(), weights));
   }
 
   void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,
@@ -142,7 +150,7 @@ class Sm90Backend final : public Backend {
     if (spec->transforms_inputs && !is_quantized(spec->format))
       return "it transforms inputs for quantised weights only";
     if (std::optional<std::string> reason = tensor_core_refusal(spec)) return reason;
-    if (tactic >= kFused ? !has_fp8_operands(spec) : tactic == kWidePair && is_quantized(spec->format))
+    if (!shape_of(as_run_by(tactic, best_family(spec)), tactic).exists())
       return "it has no kernel for these formats";
     return std::nullopt;
   }

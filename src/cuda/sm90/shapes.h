@@ -70,19 +70,20 @@ constexpr Shape bulk_shape(int tokens, bool paired) {
   return {.blocks = 2, .tokens = tokens, .slabs = 1, .band = 8, .bulk = true, .paired = paired};
 }
 
+// For each family, in the order of Tactic.
+// clang-format off
+inline constexpr std::array<std::array<Shape, kTacticNames.size()>, 5> kShapes = {{
+    // stream_narrow        stream                medium                 wide, and on
+    {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  160, 1, 4}, bulk_shape(192, false),   // dense
+                                                                         bulk_shape(192, true)}},
+    {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  112, 1, 4}, {2, false, 112, 1, 8}}},  // fp8
+    {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {2, false, 64,  2, 8}, {2, false, 160, 1, 8}}},  // nibbles
+    {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {2, false, 64,  2, 8}, {2, false, 144, 2, 8}}},  // bytes
+    {{{}, {}, {}, {}, {}, bulk_shape(128, false), bulk_shape(128, true)}},                         // fused
+}};
+// clang-format on
+
 constexpr Shape shape_of(Family family, int tactic) {
-  if (family == Family::fp8_fused) return tactic >= kFused ? bulk_shape(128, tactic == kFusedPair) : Shape{};
-  if (family == Family::dense && (tactic == kWide || tactic == kWidePair))
-    return bulk_shape(192, tactic == kWidePair);
-  // clang-format off
-  constexpr std::array<std::array<Shape, kTacticNames.size()>, 4> kShapes = {{
-      // stream_narrow         stream                medium                wide
-      {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  160, 1, 4}, {}}},                     // dense
-      {{{1, true,  16, 2, 1}, {2, true,  32, 2, 1}, {2, true,  112, 1, 4}, {2, false, 112, 1, 8}}},  // fp8
-      {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {2, false, 64,  2, 8}, {2, false, 160, 1, 8}}},  // nibbles
-      {{{1, false, 16, 4, 1}, {2, false, 32, 2, 1}, {2, false, 64,  2, 8}, {2, false, 144, 2, 8}}},  // bytes
-  }};
-  // clang-format on
   return kShapes.at(static_cast<std::size_t>(family)).at(tactic);
 }
 
