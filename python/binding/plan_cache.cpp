@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cuda/runtime.h"
+#include "layer/backend.h"
 
 namespace moekit::python {
 namespace {
@@ -70,10 +71,8 @@ CachedPlan& plan_to_run(CachedPlan& general, void* stream, const ExpertWeights& 
   const Device device = general.plan.device();
   const std::optional<std::uint64_t> capture = capture_on(device, stream);
   if (!capture) return general;
-  // With quantised weights, the tactic's name is followed by a remark.
-  const std::string_view kernel = general.plan.tactic_for(weights, batch);
   return plan_on({device.kind, device.index, stream, capture}, general.plan.spec(), device,
-                 kernel.substr(0, kernel.find(' ')),
+                 tactic_in(general.plan.tactic_for(weights, batch)),
                  std::clamp<std::int64_t>(batch.tokens(), 1, chunk_tokens), false);
 }
 

@@ -10,6 +10,7 @@
 #include "bench/environment.h"
 #include "bench/stages.h"
 #include "bench/tune_race.h"
+#include "layer/backend.h"
 #include "layer/check.h"
 #include "layer/fail.h"
 #include "moekit/reference.h"
@@ -94,8 +95,8 @@ class TacticSearch::Bucket {
     search.probes_->plant_inputs(checked_.x);
     const std::string_view kernel = search.cost_model_.tactic_for(search.weights_->copy(0), checked_);
     for (const Candidate& candidate : candidates_) {
-      attempts_.push_back({.tactic = candidate.tactic,
-                           .cost_models_choice = candidate.tactic == kernel.substr(0, kernel.find(' '))});
+      attempts_.push_back(
+          {.tactic = candidate.tactic, .cost_models_choice = candidate.tactic == tactic_in(kernel)});
     }
   }
 

@@ -7,20 +7,17 @@
 namespace moekit::cli {
 namespace {
 
-// A tactic may still refuse other sizes, which `bench --tactic all` tells.
-LayerFields ordinary_layer(Format format) {
-  return {.experts = 64, .top_k = 8, .hidden = 2048, .inter = 1024, .format = format};
-}
-
-// A tactic takes a format if it does so with any kind of input.
+// A tactic takes a format if it does so with any kind of input. It may still refuse other sizes, which
+// `bench --tactic all` tells.
 std::vector<TacticInfo> tactics_for(Format format, Device device) {
-  LayerFields layer = ordinary_layer(format);
-  std::vector<TacticInfo> tactics = list_tactics(LayerSpec(layer), device);
+  std::vector<TacticInfo> tactics;
   for (const InputFormat input : input_formats_for(format)) {
-    layer.input_format = input;
-    const std::vector<TacticInfo> others = list_tactics(LayerSpec(layer), device);
+    const LayerSpec layer(
+        {.experts = 64, .top_k = 8, .hidden = 2048, .inter = 1024, .format = format, .input_format = input});
+    const std::vector<TacticInfo> with_input = list_tactics(layer, device);
+    if (tactics.empty()) tactics = with_input;
     for (std::size_t index = 0; index < tactics.size(); ++index) {
-      if (!others[index].refusal) tactics[index].refusal.reset();
+      if (!with_input[index].refusal) tactics[index].refusal.reset();
     }
   }
   return tactics;

@@ -15,6 +15,9 @@ namespace moekit {
 // Why a tactic cannot run some tensors: a literal, so that choosing a tactic allocates nothing.
 using Refusal = std::optional<std::string_view>;
 
+// From a name as Plan::run returns it, without the remark that follows with quantised weights.
+inline std::string_view tactic_in(std::string_view kernel) { return kernel.substr(0, kernel.find(' ')); }
+
 // A back end's kernels, prepared for one spec on one device. A tactic is an index into Backend::tactics().
 // The tensors have been checked against the spec.
 class Executor {

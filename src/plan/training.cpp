@@ -76,7 +76,7 @@ struct TrainingPlan::State {
 
   // From a name as Plan::run returns it.
   [[nodiscard]] std::pair<const Executor&, int> kernel_named(std::string_view name) const {
-    name = name.substr(0, name.find(' '));
+    name = tactic_in(name);
     const std::size_t dot = name.find('.');
     const Forward& forward = *std::ranges::find(forwards, name.substr(0, dot), &Forward::backend);
     const auto tactic = std::ranges::find(forward.tactics, name.substr(dot + 1));
