@@ -166,3 +166,13 @@ def test_a_whole_model(run, monkeypatch):
     rows = {line.split(" | ")[0]: line.split(" | ")[1:4] for line in printed.out.splitlines()}
     assert [rate == "-" for rate in rows["| Prefill of 70"]] == [False, False, True]
     assert all(float(rate.replace(",", "")) > 0 for rate in rows["| Decode of 2, eager"])
+
+
+@pytest.mark.parametrize("options", [[], ["--cold"]])
+def test_the_hosts_time_is_given_for_each_format(run, monkeypatch, options):
+    monkeypatch.setattr("host_time.SIZES", (4, 2, 128, 128))
+    monkeypatch.setattr("host_time.ROUNDS", 2)
+    code, printed = run("host_time", "--device", "cpu", *options)
+    rows = [line.strip("| ").split(" | ") for line in printed.out.splitlines()[-3:]]
+    assert code == 0
+    assert [name for name, time in rows if float(time) > 0] == ["bf16", "fp8", "mxfp4"]
