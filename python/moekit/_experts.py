@@ -15,7 +15,7 @@ from moekit._tensors import flatten_tokens
 from moekit._training import Lora
 
 _NO_TENSORS = (None, None, None)
-_NO_WEIGHT: dict[str, Any] = {"format": None, "_layout": (0,) * 7, "_buffers": dict.fromkeys(range(4))}
+_NO_LAYOUT = (0,) * 7
 
 
 def fused_experts(
@@ -192,22 +192,17 @@ def _flat_tokens(
 def _quantized_arguments(
     first: Any, up: Any, down: Any, input_format: str, gate_up_input: Any, down_input: Any
 ) -> tuple[Tensor, Tensor | None, Tensor, tuple[Any, ...]]:
-    # A module's attribute look-up is slow, and would cost a microsecond for each buffer.
-    first_state = first.__dict__ if isinstance(first, QuantizedWeight) else _NO_WEIGHT
-    up_state = up.__dict__ if isinstance(up, QuantizedWeight) else _NO_WEIGHT
-    down_state = down.__dict__ if isinstance(down, QuantizedWeight) else _NO_WEIGHT
-    format = down_state["format"]
-    if first_state["format"] != format or (up is not None and up_state["format"] != format):
-        kinds = [getattr(w, "format", type(w).__name__) for w in (first, up, down) if w is not None]
-        raise ValueError(f"fused_experts: the weights must all have one format, got {', '.join(kinds)}")
-    first_values, first_scales, first_zeros, first_global = first_state["_buffers"].values()
-    up_values, up_scales, up_zeros, up_global = up_state["_buffers"].values()
-    down_values, down_scales, down_zeros, down_global = down_state["_buffers"].values()
-    others: tuple[Any, ...] = (
-        format, input_format, first_state["_layout"] + up_state["_layout"] + down_state["_layout"],
-        first_scales, first_zeros, first_global, up_scales, up_zeros, up_global,
-        down_scales, down_zeros, down_global,
-    )  # fmt: skip
+    format = getattr(down, "format", None)
+    for weight in (first, down) if up is None else (first, up, down):
+        if not isinstance(weight, QuantizedWeight) or weight.format != format:
+            kinds = [getattr(w, "format", type(w).__name__) for w in (first, up, down) if w is not None]
+            raise ValueError(f"fused_experts: the weights must all have one format, got {', '.join(kinds)}")
+    # A module's attribute look-up would cost a microsecond for each buffer.
+    first_values, *first_others = first._buffers.values()
+    up_values, *up_others = (None, *_NO_TENSORS) if up is None else up._buffers.values()
+    down_values, *down_others = down._buffers.values()
+    layouts = first._layout + (_NO_LAYOUT if up is None else up._layout) + down._layout
+    others = (format, input_format, layouts, *first_others, *up_others, *down_others)
     if gate_up_input is not None or down_input is not None:
         others += _transform_tensors("gate_up_input", gate_up_input) + _transform_tensors(
             "down_input", down_input
