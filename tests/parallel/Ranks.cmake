@@ -14,6 +14,10 @@ function(moekit_test_on_ranks name ranks target)
   # Open MPI 4 and 5 otherwise refuse root, and more ranks than cores.
   set(environment OMP_NUM_THREADS=1 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
     OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe)
+  if(MOEKIT_SANITIZE)
+    # Open MPI leaks, in libraries that it has closed by the time that a suppression could name them.
+    list(APPEND environment LSAN_OPTIONS=detect_leaks=0)
+  endif()
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 600)
 endfunction()
 
