@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "layer/backend.h"
 #include "layer/fail.h"
 
 namespace moekit::test {
@@ -87,9 +88,8 @@ std::string ConformanceTest::collect_faults(const LayerData& data, const Judge& 
       ++runs_[label];
       label = tactic.empty() ? fmt::format("automatic, {}", chosen) : std::string(chosen);
       if (trace) fmt::print(stderr, "{}: {}\n", label, data.setup.describe());
-      const std::string fault = tactic.empty() || chosen.substr(0, chosen.find(' ')) == tactic
-                                    ? judge(plan)
-                                    : "is not the tactic asked for";
+      const std::string fault =
+          tactic.empty() || tactic_in(chosen) == tactic ? judge(plan) : "is not the tactic asked for";
       if (!fault.empty()) faults += fmt::format("  {}: {}\n", label, fault);
     } catch (const Unsupported& refusal) {
       const std::string_view reason = refusal.what();
