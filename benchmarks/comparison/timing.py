@@ -33,7 +33,8 @@ class Replay:
         """The median time of a call, over that long a run of replays, after a tenth as many."""
         replay = self._call_all if self._graph is None else self._graph.replay
         times_ms = _gpu_times_ms if self._on_gpu else _cpu_times_ms
-        count = max(LEAST_REPLAYS, round(duration_ms / times_ms(replay, 1)[0]))
+        # A graph's first replay also uploads it, and would make the run far too short.
+        count = max(LEAST_REPLAYS, round(duration_ms / times_ms(replay, 1 if self._graph is None else 2)[-1]))
         return 1e3 * median(times_ms(replay, count + count // 10)[-count:]) / len(self._batches)
 
     def _call_all(self) -> None:
