@@ -140,6 +140,13 @@ struct Gemm {
     return ((first.rows | first.row_offset | up.grid.rows | up.grid.row_offset) & 15) == 0;
   }
 
+  // The longest power of two of inputs within which no weight scale changes.
+  [[nodiscard]] MOEKIT_HOST_DEVICE int scale_span() const {
+    const int first_end = up.grid.columns - up.grid.column_offset;
+    const int ends = first_end >= depth ? ScaleGrid::kWhole : up.grid.columns | first_end;
+    return ends & -ends;
+  }
+
   // The outputs that a tile of `weight_rows` rows yields, and how many such tiles cover the width.
   [[nodiscard]] MOEKIT_HOST_DEVICE int outputs_per_tile(int weight_rows) const {
     return activation.gated() ? weight_rows / 2 : weight_rows;

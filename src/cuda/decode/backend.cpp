@@ -20,6 +20,14 @@ bool is_streamed(WeightLayout layout) {
   return layout == WeightLayout::rows || layout == WeightLayout::records;
 }
 
+// sm90 rounds MXFP8 products in another way without them.
+bool has_scale_rows(const ExpertWeights& weights) {
+  return std::ranges::all_of(std::array{&weights.gate, &weights.up, &weights.down},
+                             [](const Projection* projection) {
+                               return !projection->scales.given() || projection->scales.strides[2] == 1;
+                             });
+}
+
 struct ExpertLoad {
   double touched = 0;
   double tiles = 0;
@@ -54,6 +62,8 @@ class DecodeExecutor final : public GpuExecutor {
       return "it does not read transposed weights";
     if (reshapes(weights.gate_up_input) || reshapes(weights.down_input))
       return "it does not reorder or pre-scale inputs";
+    if (tactic == kStrand && spec()->format == Format::mxfp8 && !has_scale_rows(weights))
+      return "MXFP8 scales must be contiguous along a row";
     return std::nullopt;
   }
 
@@ -131,7 +141,7 @@ class DecodeBackend final : public Backend {
     std::optional<std::string> reason = sm90_backend().refusal(0, spec, device);
     if (!reason && tactic != kSplit) reason = strand::format_refusal(spec);
     if (!reason && tactic == kStrandSplit && !can_split_strands(spec)) reason = "it is for expanded weights";
-    if (!reason && tactic == kStrand && strand::has_groups(spec))
+    if (!reason && tactic == kStrand && spec->format == Format::mxfp8 && spec.io_type() != DType::bf16)
       reason = "it has no kernel for these formats";
     return reason;
   }

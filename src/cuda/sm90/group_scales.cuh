@@ -6,7 +6,7 @@ namespace moekit::cuda::sm90 {
 
 // Scales and zero points in tensors of any strides.
 //
-// A row is cut into spans: the longest power of two of inputs in which no scale changes. Done one at a time,
+// A row is cut into spans; see Gemm::scale_span. Done one at a time,
 // fetching a scale and dividing by it is a chain of some hundred clocks. So a batch of spans is done at once,
 // into a table, and the end of a span costs only a read of that.
 template <typename Codec, typename Tile>
@@ -27,8 +27,7 @@ class RowScales<Codec, Tile, Scaling::groups> {
     stride_ = static_cast<std::uint32_t>(row.matrices->scales.column_stride);
     const ScaleGrid& grid = gemm_.up.grid;
     group_end_ = grid.columns - grid.column_offset;
-    const int span = group_end_ >= gemm_.depth ? ScaleGrid::kWhole : grid.columns | group_end_;
-    span_shift_ = __ffs(span) - __ffs(kUnitDepth);
+    span_shift_ = __ffs(gemm_.scale_span()) - __ffs(kUnitDepth);
     fetch();
   }
 

@@ -36,6 +36,10 @@ struct alignas(8) GroupTerms {
   float scale;
   // INT4's zero point, as the codec takes it, or the four exponents of MXFP8.
   std::uint32_t bits;
+
+  [[nodiscard]] MOEKIT_HOST_DEVICE std::uint32_t exponent(int index) const {
+    return bits >> 8 * index & 0xFF;
+  }
 };
 
 // Where something starts in shared memory.
@@ -67,6 +71,9 @@ struct Phase {
   FastDivisor groups{};
   FastDivisor scale_inputs{};
   SharedArray<GroupTerms> group_terms{};
+  // Those of its Gemm.
+  int scale_span = 0;
+  int depth = 0;
   // Each group's four MXFP8 exponents are one aligned word.
   bool has_exponent_words = false;
   // With fp8_static.

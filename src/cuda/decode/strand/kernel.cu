@@ -206,7 +206,7 @@ void launch_math(const Arguments& arguments, void* stream) {
 }
 
 template <typename Codec>
-void launch_four_bits(const Arguments& arguments, void* stream) {
+void launch_expanding(const Arguments& arguments, void* stream) {
   if (arguments.splits_strands) return launch_math<ChainMath<Codec, true>>(arguments, stream);
   launch_math<ChainMath<Codec>>(arguments, stream);
 }
@@ -221,15 +221,16 @@ template <typename T>
 void launch_format(const Arguments& arguments, void* stream) {
   const Format format = arguments.gemms[0].format;
   if (!is_quantized(format)) return launch_math<ChainMath<Dense<T>>>(arguments, stream);
-  if (format == Format::int4) return launch_math<ChainMath<Int4<T>, true>>(arguments, stream);
-  if (format == Format::nvfp4) return launch_four_bits<Nvfp4<T>>(arguments, stream);
+  if (format == Format::int4) return launch_expanding<Int4<T>>(arguments, stream);
+  if (format == Format::nvfp4) return launch_expanding<Nvfp4<T>>(arguments, stream);
   if constexpr (!kIsHalf<T>) {
-    if (format == Format::mxfp4) return launch_four_bits<Mxfp4<T>>(arguments, stream);
+    if (format == Format::mxfp4) return launch_expanding<Mxfp4<T>>(arguments, stream);
+    if (format == Format::mxfp8 && !arguments.splits_strands)
+      return launch_math<ChainMath<FoldedMxfp8>>(arguments, stream);
   }
-  if (format == Format::int8) return launch_math<ChainMath<Int8<T>, true>>(arguments, stream);
+  if (format == Format::int8) return launch_expanding<Int8<T>>(arguments, stream);
   if (format == Format::mxfp8) return launch_math<ChainMath<Mxfp8<T>, true>>(arguments, stream);
-  if (arguments.input_format == InputFormat::plain)
-    return launch_math<ChainMath<E4m3<T>, true>>(arguments, stream);
+  if (arguments.input_format == InputFormat::plain) return launch_expanding<E4m3<T>>(arguments, stream);
   launch_math<Fp8Math<T>>(arguments, stream);
 }
 

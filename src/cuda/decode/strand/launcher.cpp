@@ -137,13 +137,18 @@ void Launcher::run(const LayerGemms& work, bool splits_strands, void* stream) co
                       .gemms = work.gemms,
                       .maps = {maps_of(work.gemms[0]), maps_of(work.gemms[1])}};
   lay_out(static_cast<int>(batch.tokens()), arguments);
-  for (int gemm = 0; gemm < 2; ++gemm) {
-    arguments.phases.at(gemm).has_row_scales = !work.gemms.at(gemm).scales_whole_blocks();
-    arguments.phases.at(gemm).has_exponent_words = has_exponent_words(work.gemms.at(gemm));
-    if (has_groups(spec_))
-      arguments.phases.at(gemm).scale_inputs = FastDivisor(work.gemms.at(gemm).up.grid.columns);
+  for (int index = 0; index < 2; ++index) {
+    Phase& phase = arguments.phases.at(index);
+    const Gemm& gemm = work.gemms.at(index);
+    phase.has_row_scales = !gemm.scales_whole_blocks();
+    phase.has_exponent_words = has_exponent_words(gemm);
+    if (has_groups(spec_)) {
+      phase.scale_inputs = FastDivisor(gemm.up.grid.columns);
+      phase.scale_span = gemm.scale_span();
+      phase.depth = gemm.depth;
+    }
     if (spec_->input_format == InputFormat::fp8_static)
-      arguments.phases.at(gemm).static_scales = work.passes.at(gemm).static_scale;
+      phase.static_scales = work.passes.at(index).static_scale;
   }
   arguments.copies_x = work.passes[0].rows == InputRow::slot;
   auto& [first, second] = arguments.gemms;

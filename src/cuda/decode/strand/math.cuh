@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/decode/strand/shared.cuh"
+#include "cuda/formats/running_scales.cuh"
 #include "cuda/sm80/mma.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -59,19 +60,21 @@ class ChainMath {
  public:
   using Type = typename Codec::Type;
   using Weights = Codec;
-  // sm90 scales its sums in another order, so only the kernel that splits takes groups.
   static constexpr bool kHasGroups =
       Codec::kScaling == Scaling::groups || Codec::kScaling == Scaling::exponents;
   static constexpr bool kTakesFp8 = false;
-  static_assert(Codec::kScaling == Scaling::folded || (kHasGroups && kSplits));
+  static_assert(Codec::kScaling == Scaling::folded || kHasGroups);
+  // As sm90 does; see running_scales.cuh.
+  static constexpr bool kRescales = Codec::kScaling == Scaling::groups && !kSplits;
   static constexpr int kBits = Codec::kBits;
   static constexpr int kSlabs = box_depth(kBits) / kRecordDepth;
   static constexpr int kPieceBytes = kBits == 4 ? kSlabs * Codec::kRecordBytes / 2 : kStrandRows * kLineBytes;
-  static constexpr float kFactor = Codec::kFactor;
+  static constexpr float kFactor = kRescales ? 1 : Codec::kFactor;
   static constexpr bool kSharesStrands = kSplits;
 
   __device__ ChainMath(const Arguments& arguments, const Phase& phase, const Turn& turn)
-      : turn_(turn),
+      : phase_(phase),
+        turn_(turn),
         terms_(reinterpret_cast<const RowPairTerms*>(find(phase.group_terms)) +
                turn.weight_piece * kPieceTerms + lane_index() / 4),
         inputs_(shared_address(find(arguments.inputs)) + turn.input_piece * kInputBytes +
@@ -88,13 +91,18 @@ class ChainMath {
       if constexpr (kHasGroups) {
         add_groups(piece, sums);
       } else {
-        add_slabs<kSlabs>(piece, 0, {}, sums, [](int /*index*/) {});
+        add_slabs<kSlabs>(piece, 0, sums, [](int /*index*/) { return TermPair{}; });
       }
     }
     release(stage);
   }
 
   __device__ void finish(float (&sums)[4]) const {
+    if constexpr (kRescales) {
+#pragma unroll
+      for (int upper = 0; upper < 2; ++upper)
+        sums[2 * upper] = __fmul_rn(sums[2 * upper], units_[upper].value() * Codec::kFactor);
+    }
     if (!kSplits || turn_.round.shift == 0) return;
     float4* const exchange = &shared_state().products[0][turn_.place][lane_index() / 4];
     if (lane_index() % 4 == 0) *exchange = {sums[0], sums[2], 0, 0};
@@ -110,64 +118,103 @@ class ChainMath {
 
  private:
   static constexpr int kInputBytes = box_depth(kBits) * sizeof(Type);
+  static constexpr int kGroupSlabs = kGroupInputs / kRecordDepth;
+  static constexpr bool kHasExponents = Codec::kScaling == Scaling::exponents;
+  // RowTerms that can be returned.
+  using TermPair = Packed<std::uint32_t, 2>;
   using RowPairTerms = Packed<GroupTerms, 2>;
   static constexpr int kPieceTerms = groups_per_piece(kBits) * kStrandRows / 2;
 
-  // Calls after(index) at the end of each 32 inputs.
-  template <int kCount, typename After>
-  __device__ void add_slabs(const Piece& piece, int first, const RowTerms& terms, float (&sums)[4],
-                            After after) const {
+  // Calls before(index) ahead of each 32 inputs, for their RowTerms.
+  template <int kCount, typename Before>
+  __device__ void add_slabs(const Piece& piece, int first, float (&sums)[4], Before before) const {
 #pragma unroll
     for (int slab = first; slab < first + kCount; ++slab) {
       Codec codec;
       codec.read(piece, 0, slab);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
+        const TermPair terms = before(2 * (slab - first) + half);
         Fragment tokens;
         sm80::load_matrices<false>(tokens, inputs_ + (2 * slab + half) * 4 * kChunkBytes);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           Fragment weights;
           if constexpr (kHasGroups && kBits == 4) {
-            codec.expand_less(2 * half + i, terms, weights);
+            codec.expand_less(2 * half + i, terms.values, weights);
           } else {
-            codec.expand(2 * half + i, terms, weights);
+            codec.expand(2 * half + i, terms.values, weights);
           }
           sm80::mma<Type>(sums, weights, tokens[2 * i], tokens[2 * i + 1]);
         }
-        after(2 * (slab - first) + half);
       }
     }
   }
 
   __device__ void add_groups(const Piece& piece, float (&sums)[4]) {
-    constexpr int kGroupSlabs = kGroupInputs / kRecordDepth;
-    constexpr bool kHasExponents = Codec::kScaling == Scaling::exponents;
 #pragma unroll
     for (int group = 0; group < groups_per_piece(kBits); ++group) {
       const RowPairTerms pair = terms_[group * kStrandRows / 2];
-      const auto term_of = [&](int upper) {
-        return kBits == 4 ? pair.values[upper].bits : Codec::kPlainTerm;
-      };
-      float unscaled[4] = {};
-      add_slabs<kGroupSlabs>(piece, group * kGroupSlabs, {term_of(0), term_of(1)}, unscaled, [&](int index) {
-        if (!kHasExponents && index + 1 < 2 * kGroupSlabs) return;
-#pragma unroll
-        for (int upper = 0; upper < 2; ++upper) {
-          const GroupTerms& terms = pair.values[upper];
-          const float scale =
-              kHasExponents ? float_of_bits(terms.bits >> 8 * index & 0xFF, DType::e8m0) : terms.scale;
-          sums[2 * upper] = fmaf(unscaled[2 * upper], scale, sums[2 * upper]);
-          unscaled[2 * upper] = unscaled[2 * upper + 1] = 0;
-        }
-      });
+      if constexpr (kSplits) {
+        add_scaled(piece, group * kGroupSlabs, pair, sums);
+      } else {
+        if constexpr (kRescales) rescale(pair, sums);
+        add_slabs<kGroupSlabs>(piece, group * kGroupSlabs, sums,
+                               [&](int index) { return row_terms(pair, index); });
+      }
     }
-    terms_ += kPieceTerms << turn_.round.shift;
+    terms_ += kPieceTerms << (kSplits ? turn_.round.shift : 0);
   }
 
+  static __device__ TermPair row_terms(const RowPairTerms& pair, int index) {
+    const auto term_of = [&](const GroupTerms& terms) {
+      if constexpr (kHasExponents && !kSplits) {
+        return Codec::factors_of(both_halves(terms.exponent(index)));
+      } else {
+        return kBits == 4 ? terms.bits : Codec::kPlainTerm;
+      }
+    };
+    return {{term_of(pair.values[0]), term_of(pair.values[1])}};
+  }
+
+  // Sums each group apart, or with exponents each 32 inputs.
+  __device__ void add_scaled(const Piece& piece, int first, const RowPairTerms& pair,
+                             float (&sums)[4]) const {
+    float unscaled[4] = {};
+    const auto flush = [&](int index) {
+#pragma unroll
+      for (int upper = 0; upper < 2; ++upper) {
+        const GroupTerms& terms = pair.values[upper];
+        const float scale = kHasExponents ? float_of_bits(terms.exponent(index), DType::e8m0) : terms.scale;
+        sums[2 * upper] = fmaf(unscaled[2 * upper], scale, sums[2 * upper]);
+        unscaled[2 * upper] = unscaled[2 * upper + 1] = 0;
+      }
+    };
+    add_slabs<kGroupSlabs>(piece, first, unscaled, [&](int index) {
+      if (kHasExponents && index > 0) flush(index - 1);
+      return row_terms(pair, index);
+    });
+    flush(2 * kGroupSlabs - 1);
+  }
+
+  // A unit over itself need not be 1, so only where sm90 converts its sums.
+  __device__ void rescale(const RowPairTerms& pair, float (&sums)[4]) {
+    const bool converts = (next_input_ & (phase_.scale_span - 1)) == 0 && next_input_ < phase_.depth;
+    next_input_ += kGroupInputs;
+#pragma unroll
+    for (int upper = 0; upper < 2; ++upper) {
+      const float ratio = units_[upper].enter(pair.values[upper].scale);
+      sums[2 * upper] = __fmul_rn(sums[2 * upper], converts ? ratio : 1);
+    }
+  }
+
+  const Phase& phase_;
   Turn turn_;
   const RowPairTerms* terms_;
   std::uint32_t inputs_;
+  // With kRescales.
+  int next_input_ = 0;
+  RunningUnit units_[2];
 };
 
 // Only wgmma rounds FP8 products as wgmma does. So four places count as one tile of 64 rows, each warp lays
