@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "cuda/block_pass.h"
 #include "cuda/gemm_extras.h"
 #include "cuda/input_pass.h"
 #include "cuda/stripes.h"
@@ -81,6 +82,8 @@ class GpuExecutor : public Executor {
                                            const Batch& /*batch*/) const {
     return false;
   }
+  // What the sort must do in place of the first pass, which `multiply` then leaves out.
+  [[nodiscard]] virtual BlockPass block_pass(int /*tactic*/, const LayerGemms& /*work*/) const { return {}; }
   [[nodiscard]] virtual Tiling tiling(int tactic, const ExpertWeights& weights) const = 0;
   // With plain weights, the first GEMM may have no width. The second then runs alone, and may gather tokens.
   virtual void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,

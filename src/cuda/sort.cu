@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cuda/api.h"
+#include "cuda/block_pass.cuh"
 #include "cuda/element.cuh"
 #include "cuda/launch.h"
 #include "cuda/stripes.h"
@@ -30,8 +31,10 @@ struct SortArguments {
   Slots slots;
   SortOutputs outputs;
   int* block_counts;  // [blocks, experts], or null if each block counts all slots
+  int blocks;         // that sort; any further ones run the pass
   int segments;       // in a block
   int segment_slots;
+  BlockPass pass;
 };
 
 int block_count(std::int64_t slots) {
@@ -94,12 +97,14 @@ __device__ int2 scan_block(int2 value, int2& total) {
 }
 
 // Cuts an expert's rows into tiles of nearly equal size, so that none rereads the weights for a few rows.
-__device__ void write_tiles(TokenTile* tiles, int count, int step, int expert, int first_row,
-                            int expert_rows) {
+__device__ void write_tiles(const SortArguments& arguments, int first_tile, int count, int expert,
+                            int first_row, int expert_rows) {
+  TokenTile* const tiles = arguments.outputs.rows.tiles + first_tile;
+  const int step = arguments.outputs.tile_step;
   int left = expert_rows;
   for (int tile = 0; tile < count; ++tile) {
     const int rows = min(left, round_up(ceil_div(left, count - tile), step));
-    if (tile % gridDim.x == blockIdx.x) tiles[tile] = {expert, first_row, rows, expert_rows};
+    if (tile % arguments.blocks == blockIdx.x) tiles[tile] = {expert, first_row, rows, expert_rows};
     first_row += rows;
     left -= rows;
   }
@@ -121,7 +126,7 @@ __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__
   }
 }
 
-__global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__ SortArguments arguments) {
+__device__ void place_slots(const SortArguments& arguments) {
   // [segments, experts], then the counts of the earlier and of the later spans, if this block takes them.
   extern __shared__ int cursors[];
   const Slots& slots = arguments.slots;
@@ -134,7 +139,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   int* const own_cursors = cursors + warp * experts;
 
   // Count each segment's experts.
-  const bool counts_all = arguments.block_counts == nullptr && gridDim.x > 1;
+  const bool counts_all = arguments.block_counts == nullptr && arguments.blocks > 1;
   int* const earlier = cursors + arguments.segments * experts;
   int* const later = earlier + experts;
   for (int i = threadIdx.x; i < (arguments.segments + (counts_all ? 2 : 0)) * experts; i += kThreads)
@@ -166,7 +171,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
         rows += cursors[segment * experts + expert];
     } else if (expert < experts) {
 #pragma unroll 16
-      for (int block = 0; block < gridDim.x; ++block) {
+      for (int block = 0; block < arguments.blocks; ++block) {
         if (block == blockIdx.x) rows_in_earlier_blocks = rows;
         rows += arguments.block_counts[block * experts + expert];
       }
@@ -181,7 +186,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
       row += count;
     }
     if (outputs.offsets != nullptr && blockIdx.x == 0) outputs.offsets[expert] = start.x;
-    write_tiles(outputs.rows.tiles + start.y, tiles, outputs.tile_step, expert, start.x, rows);
+    write_tiles(arguments, start.y, tiles, expert, start.x, rows);
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) {
     if (outputs.offsets != nullptr) outputs.offsets[experts] = total.x;
@@ -206,13 +211,26 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   }
 }
 
+// The bound on its registers is for the pass, which needs many threads to keep memory busy.
+__global__ void __launch_bounds__(kThreads, 3) place_kernel(const __grid_constant__ SortArguments arguments) {
+  if (blockIdx.x < arguments.blocks) return place_slots(arguments);
+  wait_for_previous_kernel();
+  run_block_pass(arguments.pass, blockIdx.x - arguments.blocks);
+}
+
+__global__ void __launch_bounds__(kThreads) block_pass_kernel(const __grid_constant__ BlockPass pass) {
+  wait_for_previous_kernel();
+  run_block_pass(pass, blockIdx.x);
+}
+
 }  // namespace
 
 std::size_t sort_scratch_ints(int experts, std::int64_t slots) {
   return takes_one_launch(experts, slots) ? 0 : static_cast<std::size_t>(block_count(slots)) * experts;
 }
 
-void sort_slots(const Slots& slots, const SortOutputs& outputs, int* scratch, void* stream) {
+void sort_slots(const Slots& slots, const SortOutputs& outputs, int* scratch, void* stream,
+                const BlockPass& pass) {
   const int experts = slots.experts.count;
   const int blocks = block_count(slots.count);
   const bool one_launch = takes_one_launch(experts, slots.count);
@@ -222,11 +240,18 @@ void sort_slots(const Slots& slots, const SortOutputs& outputs, int* scratch, vo
       .slots = slots,
       .outputs = outputs,
       .block_counts = one_launch ? nullptr : scratch,
+      .blocks = blocks,
       .segments = segments,
-      .segment_slots = round_up(ceil_div(slots.count, blocks * segments), kWarpSize)};
+      .segment_slots = round_up(ceil_div(slots.count, blocks * segments), kWarpSize),
+      .pass = pass};
+  const std::int64_t pass_blocks = pass.blocks(kThreads);
+  const bool passes_later = pass.positions != nullptr;
   if (!one_launch) launch_chained(count_kernel, {blocks, kThreads, experts * sizeof(int)}, arguments, stream);
-  launch_chained(place_kernel, {blocks, kThreads, (segments + own_counts) * experts * sizeof(int)}, arguments,
-                 stream);
+  launch_chained(
+      place_kernel,
+      {blocks + (passes_later ? 0 : pass_blocks), kThreads, (segments + own_counts) * experts * sizeof(int)},
+      arguments, stream);
+  if (passes_later) launch_chained(block_pass_kernel, {pass_blocks, kThreads}, pass, stream);
 }
 
 std::size_t sort_workspace_bytes(int experts, std::int64_t slots) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/block_pass.h"
 #include "cuda/slots.h"
 #include "cuda/token_tiles.h"
 #include "layer/arena.h"
@@ -40,8 +41,10 @@ struct SortWorkspace {
   }
 };
 
-// A stable counting sort on the current GPU.
-void sort_slots(const Slots& slots, const SortOutputs& outputs, int* scratch, void* stream);
+// A stable counting sort on the current GPU. The pass shares its launch, or follows if it needs the
+// positions.
+void sort_slots(const Slots& slots, const SortOutputs& outputs, int* scratch, void* stream,
+                const BlockPass& pass = {});
 
 std::size_t sort_workspace_bytes(int experts, std::int64_t slots);
 void sort_by_expert(int device_index, IdRange experts, const SortTensors& tensors,

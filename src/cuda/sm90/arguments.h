@@ -73,14 +73,4 @@ void launch_mxfp4(const Launch& launch, DType io_type);
 // For `wide_pair` and transposed weights only.
 void launch_derivative(const Launch& launch, DType type);
 
-// The first pass of the fused tactics, which must follow the sort.
-struct BlockPass {
-  InputPass pass;
-  std::int64_t values_stride = 0;
-  // If given, a token is written to the sorted rows of its `top_k` slots, and not to its own.
-  const int* positions = nullptr;
-  int top_k = 1;
-};
-void run_block_pass(const BlockPass& pass, void* stream);
-
 }  // namespace moekit::cuda::sm90

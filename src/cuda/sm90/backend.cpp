@@ -112,6 +112,9 @@ class Sm90Executor final : public GpuExecutor {
     return tactic == kMedium && !is_quantized(spec()->format) &&
            rows_per_expert(batch) <= std::min(64.0, 0.3 * spec()->inter);
   }
+  [[nodiscard]] BlockPass block_pass(int tactic, const LayerGemms& work) const override {
+    return tactic >= kFused ? fused_first_pass(work) : BlockPass{};
+  }
   [[nodiscard]] Tiling tiling(int tactic, const ExpertWeights& weights) const override {
     const Family family = family_for(tactic, weights);
     const Shape shape = shape_of(family, tactic);

@@ -11,31 +11,17 @@ namespace {
 // The two counters that every block uses have a cache line each.
 constexpr std::ptrdiff_t kLineCounters = 32;
 
-// The first pass gets a launch of its own, and GEMM 1's epilogue does the second.
-void fuse_passes(KernelArguments& arguments, const int* positions, void* stream) {
-  for (int index = 0; index < 2; ++index) {
-    InputPass& pass = arguments.passes.at(index);
-    pass.pieces = 0;
-    pass.scales_per_row = round_up(pass.scales_per_row, kScaleRun);
-    arguments.gemms.at(index).input_scales_per_row = pass.scales_per_row;
-  }
+// The first pass has gone with the sort, and GEMM 1's epilogue does the second.
+void fuse_passes(const BlockPass& done, KernelArguments& arguments) {
   auto& [first, second] = arguments.gemms;
-  BlockPass work{.pass = arguments.passes[0], .values_stride = first.depth};
-  const std::int64_t row_floats = second.output_stride / 2;
-  if (first.width >= kWideExpert && arguments.slots.count >= 256 * first.experts &&
-      arguments.slots.count * row_floats <= std::numeric_limits<std::uint32_t>::max()) {
-    // A gather slows the products, so here it pays to write x once for each slot, and load it by
-    // TMA. Each row of GEMM 2's output has room for its own input and scales, and is free until they are
-    // used.
-    work.positions = positions;
-    work.top_k = arguments.slots.top_k;
-    first.input_row = InputRow::sorted;
-    first.input = work.pass.values = second.output;
-    first.input_stride = work.values_stride = 2 * second.output_stride;
-    first.input_scales = work.pass.scales = static_cast<float*>(second.output) + first.depth / sizeof(float);
-    first.input_scales_per_row = work.pass.scales_per_row = static_cast<int>(row_floats);
-  }
-  run_block_pass(work, stream);
+  for (InputPass& pass : arguments.passes) pass.pieces = 0;
+  second.input_scales_per_row = arguments.passes[1].scales_per_row =
+      round_up(second.input_scales_per_row, kScaleRun);
+  if (done.positions != nullptr) first.input_row = InputRow::sorted;
+  first.input = done.pass.values;
+  first.input_stride = done.values_stride;
+  first.input_scales = done.pass.scales;
+  first.input_scales_per_row = done.pass.scales_per_row;
 }
 
 void describe_tensors(const Shape& shape, KernelArguments& arguments) {
@@ -126,6 +112,26 @@ std::size_t counters_needed(int experts, std::int64_t most_slots) {
   return 2 * (kLineCounters + most_token_tiles(experts, most_slots, kTileRowStep));
 }
 
+BlockPass fused_first_pass(const LayerGemms& work) {
+  const auto& [first, second] = work.gemms;
+  BlockPass result{.pass = work.passes[0], .values_stride = first.depth};
+  result.pass.scales_per_row = round_up(result.pass.scales_per_row, kScaleRun);
+  const std::int64_t row_floats = second.output_stride / 2;
+  if (first.width >= kWideExpert && work.slots.count >= 256 * first.experts &&
+      work.slots.count * row_floats <= std::numeric_limits<std::uint32_t>::max()) {
+    // A gather slows the products, so here it pays to write x once for each slot, and load it by
+    // TMA. Each row of GEMM 2's output has room for its own input and scales, and is free until they are
+    // used.
+    result.positions = work.positions;
+    result.top_k = work.slots.top_k;
+    result.pass.values = second.output;
+    result.values_stride = 2 * second.output_stride;
+    result.pass.scales = static_cast<float*>(second.output) + first.depth / sizeof(float);
+    result.pass.scales_per_row = static_cast<int>(row_floats);
+  }
+  return result;
+}
+
 void launch_layer(const LayerGemms& work, const LaunchSetting& setting) {
   const Shape shape = shape_of(setting.family, setting.tactic);
   KernelArguments arguments{.gemms = work.gemms,
@@ -137,7 +143,7 @@ void launch_layer(const LayerGemms& work, const LaunchSetting& setting) {
                             .next_ticket = setting.counters,
                             .input_progress = setting.counters + kLineCounters,
                             .derivative = work.derivative};
-  if (setting.family == Family::fp8_fused) fuse_passes(arguments, work.positions, setting.stream);
+  if (setting.family == Family::fp8_fused) fuse_passes(fused_first_pass(work), arguments);
   describe_tensors(shape, arguments);
   if (work.extension.depth > 0) extend(shape, work.extension, work.skips_second ? 0 : 1, arguments);
   const int multiprocessors = setting.multiprocessors - left_to_combine(shape, work, setting.multiprocessors);

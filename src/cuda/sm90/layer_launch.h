@@ -26,6 +26,9 @@ struct LaunchSetting {
 
 std::size_t counters_needed(int experts, std::int64_t most_slots);
 
+// The first pass of the fused tactics.
+BlockPass fused_first_pass(const LayerGemms& work);
+
 // Launches all that lies between the sort and the combine.
 void launch_layer(const LayerGemms& work, const LaunchSetting& setting);
 

@@ -1,27 +1,17 @@
-// Quantises x for the fused FP8 tactics, beside the sort.
+#pragma once
 
-#include "cuda/launch.h"
+#include "cuda/block_pass.h"
 #include "cuda/quantizing.cuh"
-#include "cuda/sm90/arguments.h"
 
-namespace moekit::cuda::sm90 {
-namespace {
-
-constexpr int kPassThreads = 256;
-constexpr int kThreadValues = 16;
-constexpr int kBlockLanes = kInputBlock / kThreadValues;
+namespace moekit::cuda {
 
 template <typename T>
-__global__ void __launch_bounds__(kPassThreads) block_pass_kernel(const __grid_constant__ BlockPass work) {
+__device__ void quantize_blocks(const BlockPass& work, unsigned index) {
+  constexpr int kThreadValues = BlockPass::kThreadValues;
+  constexpr int kBlockLanes = kInputBlock / kThreadValues;
   const InputPass& pass = work.pass;
-  // x is older than the sort, so only sorted rows need that. But the next kernel waits for this one alone.
-  if (work.positions != nullptr || blockIdx.x == gridDim.x - 1) {
-    wait_for_previous_kernel();
-  } else {
-    admit_next_kernel();
-  }
   const unsigned blocks_per_row = ceil_div(pass.depth, kInputBlock);
-  const unsigned block = blockIdx.x * (kPassThreads / kBlockLanes) + threadIdx.x / kBlockLanes;
+  const unsigned block = index * (blockDim.x / kBlockLanes) + threadIdx.x / kBlockLanes;
   const std::int64_t row = block / blocks_per_row;
   const int column = block % blocks_per_row * kInputBlock + threadIdx.x % kBlockLanes * kThreadValues;
   const bool in_range = row < pass.row_count && column < pass.depth;
@@ -57,14 +47,10 @@ __global__ void __launch_bounds__(kPassThreads) block_pass_kernel(const __grid_c
   }
 }
 
-}  // namespace
-
-void run_block_pass(const BlockPass& work, void* stream) {
-  const InputPass& pass = work.pass;
-  const std::int64_t blocks = std::int64_t{pass.row_count} * ceil_div(pass.depth, kInputBlock);
-  launch_chained(
-      pass.source_type == DType::fp16 ? block_pass_kernel<__half> : block_pass_kernel<__nv_bfloat16>,
-      {ceil_div(blocks, kPassThreads / kBlockLanes), kPassThreads}, work, stream);
+// The work of the `index`-th of the pass's blocks of threads.
+__device__ inline void run_block_pass(const BlockPass& work, unsigned index) {
+  if (work.pass.source_type == DType::fp16) return quantize_blocks<__half>(work, index);
+  quantize_blocks<__nv_bfloat16>(work, index);
 }
 
-}  // namespace moekit::cuda::sm90
+}  // namespace moekit::cuda
