@@ -29,6 +29,10 @@ struct TokenTiles {
 // Tiles are cut at multiples of this many rows, and no kernel's tile is smaller.
 inline constexpr int kTileRowStep = 16;
 
+// Up to this many slots, kernels that launch a block for each tile of kTileRowStep rows can sort in each
+// block. With more, that costs their many blocks more than a launch.
+inline constexpr int kSlotsSortedInBlock = 16;
+
 inline int most_token_tiles(int experts, std::int64_t slots, int tile_rows) {
   const std::int64_t touched = std::min<std::int64_t>(experts, slots);
   return static_cast<int>(touched + (slots - touched) / tile_rows);

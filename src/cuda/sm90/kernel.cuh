@@ -125,11 +125,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   // The shuffle tells the compiler that a warp agrees on its role.
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
-  if (arguments.prefetches && warp == 0 && is_elected()) prefetch_first_piece<Tile>(arguments);
+  if (arguments.prefetches && warp == 0 && is_elected()) prefetch_by_expert<Tile>(arguments);
   wait_for_previous_kernel();
   TokenTiles tiles = arguments.tiles;
   if constexpr (Tile::kOwnSortSlots > 0) {
-    if (tiles.tiles == nullptr) tiles = shared.sort.run(arguments.slots, Tile::kTokens);
+    constexpr int kSorters = Tile::kOwnSortSlots / kWarpSize;
+    if (tiles.tiles == nullptr) {
+      if (warp >= kSorters && is_elected())
+        prefetch_by_slot<Tile>(arguments, warp - kSorters, kThreads / kWarpSize - kSorters);
+      __syncwarp();
+      tiles = shared.sort.run(arguments.slots, Tile::kTokens);
+    }
   }
 
   // Split into roles.

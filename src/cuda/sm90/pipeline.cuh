@@ -1,9 +1,9 @@
 #pragma once
 
+#include "cuda/block_sort.cuh"
 #include "cuda/epilogue.cuh"
 #include "cuda/sm90/arguments.h"
 #include "cuda/sm90/barriers.cuh"
-#include "cuda/sm90/block_sort.cuh"
 #include "cuda/sm90/cluster.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/sums.cuh"
@@ -65,10 +65,13 @@ struct Tile : Operands {
   // Room for 16 tokens of fp32 sums or 32 of rounded ones, with their padding.
   static constexpr int kStagingBytes = 32 * (2 * kConsumerRows + kChunkBytes);
   static constexpr int kOwnStagingBytes = kFused ? kTokens * sizeof(unsigned) : kBulk ? 16 : kStagingBytes;
-  static constexpr int kStages =
-      kBulk ? 4
-            : (kSharedLimit - 1024 - kConsumers * kStagingBytes - sizeof(BlockSort<kOwnSortSlots>)) /
-                  (kStageBytes + kStageScales * sizeof(float));
+  static constexpr int kFittingStages =
+      (kSharedLimit - 1024 - kConsumers * kStagingBytes - sizeof(BlockSort<kOwnSortSlots>)) /
+      (kStageBytes + kStageScales * sizeof(float));
+  // Expanding 4 bits is barely faster than memory, so work that waits in a longer ring only delays the end.
+  static constexpr int kStages = kBulk                                   ? 4
+                                 : Operands::kBits == 4 && kTokens == 32 ? std::min(kFittingStages, 6)
+                                                                         : kFittingStages;
 
   static __device__ bool keeps_stages(int gemm) { return kBulk && (!kFused || gemm == 1); }
   static __device__ int kept_slot(int next_slot, int consumer) {

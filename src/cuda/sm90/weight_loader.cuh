@@ -173,20 +173,36 @@ __device__ void load_weights(const KernelArguments& arguments, const TokenTiles&
   }
 }
 
+// Asks L2 for some stages from the start of a piece of GEMM 1.
+template <typename Tile>
+__device__ void prefetch_piece(const KernelArguments& arguments, int expert, int part, int bytes,
+                               int first_step = 0, int step_stride = 1) {
+  const WeightSource<Tile> source(arguments, {.tokens = {.expert = expert}, .part = part});
+  const int steps = min(bytes / Tile::kWeightBytes, Tile::stages_of(arguments.gemms[0]));
+#pragma unroll 1
+  for (int step = first_step; step < steps; step += step_stride) source.prefetch(step);
+}
+
 // Keeps memory busy while the sort runs, guessing that each expert has one tile.
 template <typename Tile>
-__device__ void prefetch_first_piece(const KernelArguments& arguments) {
+__device__ void prefetch_by_expert(const KernelArguments& arguments) {
   // About what memory delivers during a sort, if every block asks for it.
   constexpr int kBytes = 256 * 1024;
-  const Gemm& gemm = arguments.gemms[0];
+  const int experts = arguments.gemms[0].experts;
   const unsigned ticket = blockIdx.x / Tile::kCluster;
-  if (ticket >= gemm.experts * arguments.weight_tiles[0]) return;
-  const TilePair pair = nth_tile_pair(ticket, gemm.experts, arguments.weight_tiles[0], arguments.band);
-  const WeightSource<Tile> source(arguments,
-                                  {.tokens = {.expert = pair.token_tile}, .part = pair.weight_tile});
-  const int steps = min(kBytes / Tile::kWeightBytes, Tile::stages_of(gemm));
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) source.prefetch(step);
+  if (ticket >= experts * arguments.weight_tiles[0]) return;
+  const TilePair pair = nth_tile_pair(ticket, experts, arguments.weight_tiles[0], arguments.band);
+  prefetch_piece<Tile>(arguments, pair.token_tile, pair.weight_tile, kBytes);
+}
+
+// The same while the block sorts for itself, guessing that each slot is a tile. Several warps share it.
+template <typename Tile>
+__device__ void prefetch_by_slot(const KernelArguments& arguments, int warp, int warps) {
+  constexpr int kBytes = 160 * 1024;
+  const unsigned parts = arguments.weight_tiles[0];
+  if (blockIdx.x >= arguments.slots.count * parts) return;
+  const int expert = arguments.slots.expert_of(blockIdx.x / parts);
+  if (expert >= 0) prefetch_piece<Tile>(arguments, expert, blockIdx.x % parts, kBytes, warp, warps);
 }
 
 }  // namespace moekit::cuda::sm90

@@ -5,10 +5,10 @@
 // Every warp streams its own equal part of those and multiplies it with mma.sync, so no warp waits for
 // another until its part of a GEMM is done. Warps that split a unit then add their sums in a fixed order.
 
+#include "cuda/block_sort.cuh"
 #include "cuda/counters.cuh"
 #include "cuda/decode/split/products.cuh"
 #include "cuda/launch.h"
-#include "cuda/sm90/block_sort.cuh"
 
 namespace moekit::cuda::decode::split {
 
@@ -31,7 +31,7 @@ struct SharedState {
   Inputs inputs;
   Warp warps[kWarps];
   union {
-    sm90::BlockSort<kMostSlots> sort;
+    BlockSort<kMostSlots> sort;
     LoneToken lone[kWarps];
   };
   unsigned launch;

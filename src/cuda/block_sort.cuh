@@ -3,19 +3,30 @@
 #include "cuda/element.cuh"
 #include "cuda/slots.h"
 #include "cuda/token_tiles.h"
+#include "layer/integer.h"
 
-namespace moekit::cuda::sm90 {
+namespace moekit::cuda {
 
 // Sorts a few slots in shared memory, a thread for each. Every block gets the same tiles in the same order.
 template <int kCapacity>
 class BlockSort {
  public:
+  // The whole block calls it. Threads past kCapacity only wait for the end, so they may come later.
   __device__ TokenTiles run(const Slots& slots, int tile_rows) {
+    if (threadIdx.x < kCapacity) sort(slots, tile_rows);
+    __syncthreads();
+    return {.tiles = tiles_, .count = &count_, .slots = slots_};
+  }
+
+ private:
+  static __device__ void sync_sorters() { asm volatile("bar.sync 4, %0;" ::"n"(kCapacity) : "memory"); }
+
+  __device__ void sort(const Slots& slots, int tile_rows) {
     const int slot = threadIdx.x;
     // As the largest key, a slot that is not live sorts last.
     const unsigned expert = slot < slots.count ? slots.expert_of(slot) : -1;
-    if (slot < kCapacity) experts_[slot] = expert;
-    __syncthreads();
+    experts_[slot] = expert;
+    sync_sorters();
 
     int lower = 0;
     int equal = 0;
@@ -35,8 +46,8 @@ class BlockSort {
     // The first slot of each tile writes it down.
     const bool leads = live && rank % tile_rows == 0;
     const unsigned leaders = __ballot_sync(kWholeWarp, leads);
-    if (slot < kCapacity && slot % kWarpSize == 0) warp_tiles_[slot / kWarpSize] = __popc(leaders);
-    __syncthreads();
+    if (slot % kWarpSize == 0) warp_tiles_[slot / kWarpSize] = __popc(leaders);
+    sync_sorters();
     int index = __popc(leaders & ((1U << slot % kWarpSize) - 1));
     int count = 0;
 #pragma unroll
@@ -46,11 +57,8 @@ class BlockSort {
     }
     if (leads) tiles_[index] = {static_cast<int>(expert), lower + rank, min(tile_rows, equal - rank), equal};
     if (slot == 0) count_ = count;
-    __syncthreads();
-    return {.tiles = tiles_, .count = &count_, .slots = slots_};
   }
 
- private:
   TokenTile tiles_[kCapacity];
   alignas(16) unsigned experts_[kCapacity];
   int slots_[kCapacity];
@@ -61,4 +69,6 @@ class BlockSort {
 template <>
 class BlockSort<0> {};
 
-}  // namespace moekit::cuda::sm90
+using SortOfFewSlots = BlockSort<round_up(kSlotsSortedInBlock, kWarpSize)>;
+
+}  // namespace moekit::cuda
