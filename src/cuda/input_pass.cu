@@ -1,3 +1,4 @@
+#include "cuda/block_sort.cuh"
 #include "cuda/input_pass.cuh"
 #include "cuda/launch.h"
 
@@ -15,8 +16,11 @@ struct PassArguments {
 // A block for each piece.
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     pass_kernel(const __grid_constant__ PassArguments arguments) {
+  __shared__ SortOfFewSlots sort;
   wait_for_previous_kernel();
-  run_pass_block(arguments.pass, arguments.slots, arguments.tiles, blockIdx.x);
+  const bool sorts = arguments.pass.rows == InputRow::sorted && arguments.tiles.tiles == nullptr;
+  run_pass_block(arguments.pass, arguments.slots,
+                 sorts ? sort.run(arguments.slots, kTileRowStep) : arguments.tiles, blockIdx.x);
 }
 
 }  // namespace

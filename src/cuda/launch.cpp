@@ -17,7 +17,8 @@ namespace {
 CUfunction loaded_kernel(const void* kernel, std::size_t shared_bytes) {
   struct Loaded {
     CUfunction function = nullptr;
-    std::size_t shared_limit = std::size_t{48} * 1024;
+    // 48 KB need no reservation, but static shared memory counts too.
+    std::size_t shared_limit = std::size_t{40} * 1024;
   };
   static const auto find_context = driver_function<PFN_cuCtxGetId_v12000>("cuCtxGetId");
   static std::mutex mutex;

@@ -54,7 +54,8 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual std::string_view name() const = 0;
-  // Without the back end's name: "wide".
+  // Without the back end's name: "wide". A batch-invariant plan replaces one that it cannot use with the
+  // next.
   [[nodiscard]] virtual std::vector<std::string> tactics() const = 0;
   // Why the tactic cannot run the spec on the device, or nothing if it can.
   [[nodiscard]] virtual std::optional<std::string> refusal(int tactic, const LayerSpec& spec,

@@ -237,8 +237,11 @@ struct Plan::State {
         if (serves({earlier, tactic})) return {earlier, tactic};
       }
     }
-    const Choice preferred{standard.candidate, standard.candidate->tactic_for(weights, chunk)};
-    if (serves(preferred)) return preferred;
+    const Candidate* const own = standard.candidate;
+    for (int tactic = own->tactic_for(weights, chunk);
+         !own->forced_tactic && tactic < std::ssize(own->tactics); ++tactic) {
+      if (serves({own, tactic})) return {own, tactic};
+    }
     if (serves(standard)) return standard;
     refuse(standard, weights, chunk, "; another kernel would give other bits, which batch_invariant forbids");
   }

@@ -101,7 +101,7 @@ TEST_P(FewTokens, LongRows) {
 TEST_P(FewTokens, BesideAnotherStreamsKernel) {
   const LayerData other({.layer = {.experts = 1, .top_k = 1, .hidden = 1 << 18, .inter = 128}, .tokens = 1},
                         device());
-  const Plan other_plan(other.spec(), device(), {.max_tokens = 1, .tactic = "sm80"});
+  const Plan other_plan(other.spec(), device(), {.max_tokens = 1, .tactic = "sm80.narrow"});
   const Region other_workspace(device(), other_plan.workspace_bytes());
   // Latecomers must not read an x that the others have overwritten.
   const LayerData inputs =
@@ -140,7 +140,11 @@ TEST_P(FewTokens, StrandsGiveTheBitsOfSm90) {
                                             {{Format::fp8, InputFormat::fp8_token}, DType::fp16},
                                             {{Format::mxfp4, InputFormat::plain}, DType::bf16},
                                             {{Format::nvfp4, InputFormat::plain}, DType::bf16},
-                                            {{Format::nvfp4, InputFormat::plain}, DType::fp16}};
+                                            {{Format::nvfp4, InputFormat::plain}, DType::fp16},
+                                            {{Format::fp8, InputFormat::plain}, DType::bf16},
+                                            {{Format::fp8_channel, InputFormat::plain}, DType::fp16},
+                                            {{Format::fp8_tensor, InputFormat::plain}, DType::bf16},
+                                            {{Format::mxfp8, InputFormat::plain}, DType::bf16}};
   const LayerCase setups[] = {
       {.layer = {.experts = 3, .top_k = 2, .hidden = 1696, .inter = 288},
        .tokens = 1,
@@ -159,6 +163,44 @@ TEST_P(FewTokens, StrandsGiveTheBitsOfSm90) {
       LayerData data = LayerData::drawn(setup.in(scheme, io_type), device());
       EXPECT_TRUE(output_of("decode.strand", data) == output_of("sm90", data)) << data.setup.describe();
     }
+  }
+}
+
+// sm90 converts its sums every 128, 256 and 128 inputs here, and with the last grid never.
+TEST_P(FewTokens, StrandsOfIntegersGiveTheBitsOfSm90) {
+  if (!runs_hopper_code()) GTEST_SKIP() << "it needs Hopper's code";
+  const LayerCase setup{
+      .layer = {.experts = 3, .top_k = 3, .hidden = 1696, .inter = 608}, .tokens = 2, .biases = Biases::both};
+  for (const Format format : {Format::int4, Format::int8}) {
+    for (const DType type : {DType::bf16, DType::fp16}) {
+      for (const ScaleGrid& grid : {ScaleGrid{1, 128}, ScaleGrid{1, 256}, ScaleGrid{1, 384, 0, 256},
+                                    ScaleGrid{1, ScaleGrid::kWhole}}) {
+        LayerCase integers = setup.in({format, InputFormat::plain}, type);
+        integers.quantized = {
+            .grid = grid, .scale_type = type, .zero_points = format == Format::int4 && type == DType::fp16};
+        LayerData data = LayerData::drawn(integers, device());
+        EXPECT_TRUE(output_of("decode.strand", data) == output_of("sm90", data)) << integers.describe();
+      }
+    }
+  }
+}
+
+// sm80's parts start within a group of scales, and a tile has from 1 to 16 rows.
+TEST_P(FewTokens, DepthsThatBlocksSplit) {
+  leave_out("simt");
+  for (const int tokens : {1, 19}) {
+    const LayerCase setup{.layer = {.experts = 2, .top_k = 2, .hidden = 4384, .inter = 1056},
+                          .tokens = tokens,
+                          .routes = tokens == 1 ? Routes::uniform : Routes::scattered,
+                          .biases = Biases::both};
+    LayerCase transposed = setup;
+    transposed.layout = kStoredLayouts[3];
+    check(transposed);
+    check(setup.in({Format::fp8, InputFormat::fp8_block}));
+    check(setup.in({Format::fp8_channel, InputFormat::fp8_token}));
+    LayerCase int4 = setup.in({Format::int4, InputFormat::plain});
+    int4.quantized = {.grid = ScaleGrid{1, 96, 0, 32}, .zero_points = true};
+    check(int4);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "bench/unallocated.h"
+#include "layer/backend.h"
 #include "mock_gpu/machine.h"
 #include "moekit/error.h"
 #include "moekit/model.h"
@@ -52,6 +53,24 @@ TEST(Choices, EveryPresetGetsTensorCoresInEveryFormatOnEveryCard) {
         }
       }
     }
+  }
+}
+
+TEST(Choices, AnA100SplitsLongRowsOnlyWhileItWouldIdle) {
+  constexpr int kA100 = 3;
+  const bench::Shape shape = bench::resolve({.model = "deepseek_v3", .format = "bf16", .tp = 8});
+  const Plan plan(shape.spec, Device::cuda(kA100));
+  EXPECT_EQ(choice_of(plan, shape, 1).kernel, "sm80.split");
+  EXPECT_EQ(choice_of(plan, shape, 8).kernel, "sm80.narrow");
+  const Plan invariant(shape.spec, Device::cuda(kA100), {.batch_invariant = true});
+  EXPECT_EQ(choice_of(invariant, shape, 1).kernel, "sm80.narrow");
+}
+
+TEST(Choices, OneTokenKeepsTheStrandKernelInBatchInvariantMode) {
+  for (const char* const format : {"bf16", "fp8", "fp8_channel", "mxfp8", "mxfp4", "nvfp4", "int8", "int4"}) {
+    const bench::Shape shape = bench::resolve({.model = "qwen3_30b", .format = format});
+    const Plan plan(shape.spec, Device::cuda(kH100), {.batch_invariant = true});
+    EXPECT_EQ(tactic_in(choice_of(plan, shape, 1).kernel), "decode.strand") << format;
   }
 }
 

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) gemm_kernel(const __grid_constant__ 
   __shared__ int input_rows[kTileRows];
   const Gemm& gemm = work.gemm;
   wait_for_previous_kernel();
-  const BlockTile tile = find_block_tile(work, blockIdx.x, 2 * kHalfRows, kTileRows);
+  const BlockTile tile = find_block_tile(work, work.tiles, blockIdx.x, 2 * kHalfRows, kTileRows);
   if (tile.tokens.rows == 0) return;
   const TileRows rows{work.slots, work.tiles.slots, tile.tokens};
   if (threadIdx.x < tile.tokens.rows) input_rows[threadIdx.x] = rows.input_row(gemm, threadIdx.x);

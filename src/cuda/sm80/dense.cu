@@ -55,15 +55,18 @@ struct Dense {
 
   // Each step's operands are read during the step before, even across the barrier between two stages.
   template <typename Tile>
-  static __device__ void multiply(const Gemm& gemm, const TileRows& rows, int weight_tile,
+  static __device__ void multiply(const Gemm& gemm, const TileRows& rows, int weight_tile, Steps steps,
                                   unsigned char* shared, typename Tile::Sums& sums) {
     constexpr int kParts = 4 * Tile::kSlabs;
     const LineLoader<Tile> weights(gemm, rows.tile.expert, weight_tile);
     const TokenLoader<Tile> tokens(gemm, rows);
     const std::uint32_t ring = shared_address(shared);
     const auto load = [&](int index, std::uint32_t stage) {
-      weights.load(index, stage);
-      tokens.load(index, stage + Tile::kTokensOffset);
+      // Past the depth, nothing is read.
+      const int step = Tile::kSplits && index >= steps.count ? ceil_div(gemm.depth, Tile::kStageDepth)
+                                                             : steps.first + index;
+      weights.load(step, stage);
+      tokens.load(step, stage + Tile::kTokensOffset);
       commit_copies();
     };
 #pragma unroll 1
@@ -75,7 +78,7 @@ struct Dense {
       Step<Tile, kTokenGroups> odd;
       std::uint32_t stage = ring;
       even.read(stage, 0);
-      const int end = ceil_div(gemm.depth, Tile::kStageDepth) + Tile::kStages;
+      const int end = steps.count + Tile::kStages;
 #pragma unroll 1
       for (int ahead = Tile::kStages; ahead < end; ++ahead) {
 #pragma unroll

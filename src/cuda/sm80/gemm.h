@@ -7,6 +7,10 @@
 
 namespace moekit::cuda::sm80 {
 
+inline constexpr int kSlabDepth = 64;
+// Of a DepthSplit.
+inline constexpr int kMostParts = 8;
+
 struct Shape {
   std::string_view name;
   int weight_rows;
@@ -16,6 +20,10 @@ struct Shape {
   int token_warps;
   // Lines of 128 bytes of each 16-bit weight row in one stage of the pipeline.
   int slabs;
+
+  [[nodiscard]] constexpr int stage_depth(bool quantized) const {
+    return slabs * kSlabDepth * (quantized ? 2 : 1);
+  }
 };
 
 enum Tactic : int { kNarrow, kMedium, kWide };

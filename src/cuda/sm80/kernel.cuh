@@ -3,7 +3,9 @@
 // The mma.sync kernel. A block multiplies one tile of weight rows by one tile of tokens, through a ring of
 // cp.async stages. Weights lie on the instruction's long side, so few tokens waste little.
 
+#include "cuda/block_sort.cuh"
 #include "cuda/launch.h"
+#include "cuda/sm80/depth_split.cuh"
 #include "cuda/sm80/gemm.h"
 #include "cuda/sm80/loaders.cuh"
 #include "cuda/sm80/mma.cuh"
@@ -19,8 +21,9 @@ struct Tile : Operands {
   static constexpr int kRows = kShapes[kTactic].weight_rows;
   static constexpr int kTokens = kShapes[kTactic].tokens;
   static constexpr int kTokenWarps = kQuantized ? 1 : kShapes[kTactic].token_warps;
-  static constexpr int kSlabs = kShapes[kTactic].slabs * (kQuantized ? 2 : 1);
-  static constexpr int kStageDepth = kSlabs * kSlabDepth;
+  static constexpr int kStageDepth = kShapes[kTactic].stage_depth(kQuantized);
+  static constexpr int kSlabs = kStageDepth / kSlabDepth;
+  static constexpr bool kSplits = kTactic == kNarrow;
 
   // On a multiprocessor. Narrow tiles of a short depth gain more from a fourth than from more registers.
   static constexpr int kLeastBlocks = kQuantized && kTokens == 16 ? 4 : 2;
@@ -52,6 +55,8 @@ struct Tile : Operands {
   static constexpr int kStages = std::min(99 * 1024 / kStageBytes, kQuantized ? 3 : 4);
   static constexpr int kStagedBytes = kTokens * StagedSums<kRows>::kStride * sizeof(float);
   static_assert(kStagedBytes <= kStages * kStageBytes);
+
+  static MOEKIT_HOST_DEVICE int parts_of(const BlockGemm& work) { return kSplits ? work.split.parts : 1; }
 
   // The dense loop has no branch, so it fills every stage, if only with zeros.
   static MOEKIT_HOST_DEVICE int stages_for(int depth) {
@@ -109,10 +114,11 @@ __device__ void finish_plainly(const Gemm& gemm, const TokenTile& tile, int weig
 
 // Finishes the sums through shared memory that the ring no longer needs.
 template <typename Tile>
-__device__ void store(const Gemm& gemm, const TileRows& rows, int weight_tile, typename Tile::Sums& sums,
+__device__ void store(const BlockGemm& work, const TileRows& rows, int weight_tile, typename Tile::Sums& sums,
                       float* staged) {
   using T = typename Tile::Type;
   using Staged = StagedSums<Tile::kRows>;
+  const Gemm& gemm = work.gemm;
   const int lane = threadIdx.x % kWarpSize;
   for_each_sum(sums, [&](float& sum, int group, int upper, int index) {
     const int token = Tile::first_token(index / 8) + index / 4 % 2 * 8 + lane % 4 * 2 + index % 2;
@@ -120,6 +126,7 @@ __device__ void store(const Gemm& gemm, const TileRows& rows, int weight_tile, t
     staged[token * Staged::kStride + (Tile::kTransposed ? Staged::column_of(gemm, row) : row)] = sum;
   });
   __syncthreads();
+  if (Tile::parts_of(work) > 1 && !add_parts<Tile::kRows>(work, rows.tile, weight_tile, staged)) return;
   if (finishes_plainly<T>(gemm)) {
     if (gemm.activation.gated()) return finish_plainly<Tile, true>(gemm, rows.tile, weight_tile, staged);
     return finish_plainly<Tile, false>(gemm, rows.tile, weight_tile, staged);
@@ -145,22 +152,29 @@ __global__ void __launch_bounds__(kThreads, Tile::kLeastBlocks)
   extern __shared__ __align__(128) unsigned char shared[];
   wait_for_previous_kernel();
   const Gemm& gemm = work.gemm;
-  const BlockTile tile = find_block_tile(work, blockIdx.x, Tile::kRows, Tile::kTokens);
+  const unsigned parts = Tile::parts_of(work);
+  TokenTiles tiles = work.tiles;
+  if constexpr (Tile::kTokens == kTileRowStep) {
+    __shared__ SortOfFewSlots sort;
+    if (tiles.tiles == nullptr && work.dense_rows == 0) tiles = sort.run(work.slots, kTileRowStep);
+  }
+  const BlockTile tile = find_block_tile(work, tiles, blockIdx.x / parts, Tile::kRows, Tile::kTokens);
   if (tile.tokens.rows == 0) return;
-  const TileRows rows{work.slots, work.tiles.slots, tile.tokens};
+  const TileRows rows{work.slots, tiles.slots, tile.tokens};
   typename Tile::Sums sums = {};
-  Tile::template multiply<Tile>(gemm, rows, tile.weight_tile, shared, sums);
+  const Steps steps = steps_of_part(ceil_div(gemm.depth, Tile::kStageDepth), blockIdx.x % parts, parts);
+  Tile::template multiply<Tile>(gemm, rows, tile.weight_tile, steps, shared, sums);
   wait_for_copies<0>();
   __syncthreads();
-  store<Tile>(gemm, rows, tile.weight_tile, sums, reinterpret_cast<float*>(shared));
+  store<Tile>(work, rows, tile.weight_tile, sums, reinterpret_cast<float*>(shared));
 }
 
 template <typename Tile>
 void launch_tiles(const BlockGemm& work, void* stream) {
   const std::size_t bytes =
       std::max(Tile::stages_for(work.gemm.depth) * Tile::kStageBytes, Tile::kStagedBytes);
-  launch_chained(mma_kernel<Tile>, {block_count(work, Tile::kRows, Tile::kTokens), kThreads, bytes}, work,
-                 stream);
+  const std::int64_t blocks = block_count(work, Tile::kRows, Tile::kTokens) * Tile::parts_of(work);
+  launch_chained(mma_kernel<Tile>, {blocks, kThreads, bytes}, work, stream);
 }
 
 template <typename Operands>

@@ -3,12 +3,12 @@
 #include "cuda/async_copy.cuh"
 #include "cuda/epilogue.cuh"
 #include "cuda/packed_layout.h"
+#include "cuda/sm80/gemm.h"
 
 // One thread's part in copying a stage's operands. What lies outside a matrix arrives as zeros.
 namespace moekit::cuda::sm80 {
 
 inline constexpr int kThreads = 128;
-inline constexpr int kSlabDepth = 64;
 inline constexpr int kLinesPerPass = kThreads / kLineChunks;
 
 __device__ inline int own_line() { return threadIdx.x / kLineChunks; }

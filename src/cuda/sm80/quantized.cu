@@ -13,8 +13,8 @@ namespace {
 template <typename Codec, typename Tile>
 class ExpandingMultiplier {
  public:
-  __device__ ExpandingMultiplier(const Gemm& gemm, const TokenTile& tile, int weight_tile)
-      : tokens_(tile.rows), scales_(gemm, tile.expert, weight_tile) {}
+  __device__ ExpandingMultiplier(const Gemm& gemm, const TokenTile& tile, int weight_tile, int first_input)
+      : tokens_(tile.rows), scales_(gemm, tile.expert, weight_tile, first_input) {}
 
   __device__ void add_stage(const Gemm& gemm, const unsigned char* stage, typename Tile::Sums& sums) {
     if constexpr (Codec::kScaling != Scaling::folded) {
@@ -131,26 +131,26 @@ struct Expanding {
   static constexpr bool kTransposed = false;
 
   template <typename Tile>
-  static __device__ void multiply(const Gemm& gemm, const TileRows& rows, int weight_tile,
+  static __device__ void multiply(const Gemm& gemm, const TileRows& rows, int weight_tile, Steps steps,
                                   unsigned char* shared, typename Tile::Sums& sums) {
     const std::conditional_t<kBits == 4, RecordLoader<Tile>, LineLoader<Tile>> weights(gemm, rows.tile.expert,
                                                                                        weight_tile);
     const TokenLoader<Tile> tokens(gemm, rows);
     const ScaleLoader<Tile> scales(gemm, rows, shared);
-    ExpandingMultiplier<Codec, Tile> multiplier(gemm, rows.tile, weight_tile);
+    ExpandingMultiplier<Codec, Tile> multiplier(gemm, rows.tile, weight_tile,
+                                                steps.first * Tile::kStageDepth);
 
     // Multiply each stage while the next ones are in flight.
-    const int steps = ceil_div(gemm.depth, Tile::kStageDepth);
     const auto offset_of = [](unsigned step) { return step % Tile::kStages * Tile::kStageBytes; };
 #pragma unroll 1
-    for (int step = 1 - Tile::kStages; step < steps; ++step) {
+    for (int step = 1 - Tile::kStages; step < steps.count; ++step) {
       wait_for_copies<Tile::kStages - 2>();
       __syncthreads();
-      if (const int ahead = step + Tile::kStages - 1; ahead < steps) {
+      if (const int ahead = step + Tile::kStages - 1; ahead < steps.count) {
         const std::uint32_t stage = shared_address(shared) + offset_of(ahead);
-        weights.load(ahead, stage);
-        tokens.load(ahead, stage + Tile::kTokensOffset);
-        scales.load(gemm, ahead, stage + Tile::kScalesOffset);
+        weights.load(steps.first + ahead, stage);
+        tokens.load(steps.first + ahead, stage + Tile::kTokensOffset);
+        scales.load(gemm, steps.first + ahead, stage + Tile::kScalesOffset);
       }
       commit_copies();
       if (step >= 0) multiplier.add_stage(gemm, shared + offset_of(step), sums);

@@ -14,7 +14,7 @@ inline constexpr int kSpanDepth = kFine ? 32 : kInputBlock;
 template <typename Codec, typename Tile>
 class SpanScales {
  public:
-  __device__ SpanScales(const Gemm& /*gemm*/, int /*expert*/, int /*weight_tile*/) {}
+  __device__ SpanScales(const Gemm& /*gemm*/, int /*expert*/, int /*weight_tile*/, int /*first_input*/) {}
 
   [[nodiscard]] __device__ bool fine() const { return Codec::kScaling == Scaling::inline_blocks; }
   [[nodiscard]] __device__ bool whole_rows() const { return Codec::kScaling == Scaling::folded; }
@@ -32,7 +32,8 @@ class SpanScales {
 template <typename Codec, typename Tile>
 requires(Codec::kScaling == Scaling::groups) class SpanScales<Codec, Tile> {
  public:
-  __device__ SpanScales(const Gemm& gemm, int expert, int weight_tile) : gemm_(gemm) {
+  __device__ SpanScales(const Gemm& gemm, int expert, int weight_tile, int first_input)
+      : gemm_(gemm), fetched_(first_input) {
     const ThreadRows<1> row(gemm, weight_tile, Tile::kRows / 2,
                             [](int /*group*/) { return Tile::first_row(own_group<Tile::kRowGroups>()); });
     const ScaleGrid& grid = gemm.up.grid;
@@ -41,7 +42,10 @@ requires(Codec::kScaling == Scaling::groups) class SpanScales<Codec, Tile> {
     scales_ = static_cast<const std::uint8_t*>(matrices.scales.data) + first * size_of(gemm.up.scale_type);
     zero_points_ = static_cast<const std::uint8_t*>(matrices.zero_points.data) + first;
     stride_ = static_cast<std::uint32_t>(matrices.scales.column_stride);
-    group_end_ = grid.columns - grid.column_offset;
+    const int skipped =
+        Tile::kSplits && first_input > 0 ? (first_input + grid.column_offset) / grid.columns : 0;
+    index_ = skipped * stride_;
+    group_end_ = (skipped + 1) * grid.columns - grid.column_offset;
     fine_ = !whole_rows() && (group_end_ | grid.columns) % kInputBlock != 0;
     if (fine_) {
       fetch<true>();
@@ -117,9 +121,9 @@ requires(Codec::kScaling == Scaling::groups) class SpanScales<Codec, Tile> {
   const std::uint8_t* zero_points_;
   // Both count entries. The index is that of the next span to be fetched.
   std::uint32_t stride_;
-  std::uint32_t index_ = 0;
+  std::uint32_t index_;
   // Both count inputs.
-  int fetched_ = 0;
+  int fetched_;
   int group_end_;
   bool fine_;
   std::uint32_t next_scales_[kSpans<true>] = {};
