@@ -66,6 +66,14 @@ TEST(Choices, AnA100SplitsLongRowsOnlyWhileItWouldIdle) {
   EXPECT_EQ(choice_of(invariant, shape, 1).kernel, "sm80.narrow");
 }
 
+// As the H100's tables have it.
+TEST(Choices, WithoutTablesFourBitsLeaveDecodeAtEightTokens) {
+  const bench::Shape shape = bench::resolve({.model = "kimi_k3", .format = "mxfp4", .tp = 8});
+  const Plan plan(shape.spec, Device::cuda(kH100), {.use_tables = false});
+  EXPECT_THAT(choice_of(plan, shape, 2).kernel, StartsWith("decode."));
+  EXPECT_THAT(choice_of(plan, shape, 8).kernel, StartsWith("sm90.stream "));
+}
+
 TEST(Choices, OneTokenKeepsTheStrandKernelInBatchInvariantMode) {
   for (const char* const format : {"bf16", "fp8", "fp8_channel", "mxfp8", "mxfp4", "nvfp4", "int8", "int4"}) {
     const bench::Shape shape = bench::resolve({.model = "qwen3_30b", .format = format});

@@ -72,7 +72,9 @@ class DecodeExecutor final : public GpuExecutor {
     const double by_split = split_.refusal(tokens) ? 0 : saved_us(kSplit, tokens);
     const double by_strand = strand_refusal(weights, batch) ? 0 : saved_us(kStrand, tokens);
     if (std::max(by_split, by_strand) <= 0) return -1;
-    if (by_split > by_strand) return kSplit;
+    // With the slots that `split` is for, sm90's prefetch takes back this much of the head start.
+    const double prefetch_us = is_four_bit(spec()->format) ? 4 : 0;
+    if (by_split > by_strand) return by_split > prefetch_us ? kSplit : -1;
     return can_split_strands(spec()) ? kStrandSplit : kStrand;
   }
 
