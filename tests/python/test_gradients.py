@@ -105,14 +105,23 @@ def test_each_gradient_alone(name, device):
     check(moekit.fused_experts(**arguments), plain_experts(**arguments), wanted)
 
 
-def test_leading_dimensions_chunks_and_an_expanded_upstream(device):
+@pytest.mark.parametrize("summed", [None, 0], ids=["one element", "one row"])
+@pytest.mark.parametrize(("leading", "chunk_tokens"), [((3, 4), 5), ((12,), None)])
+def test_leading_dimensions_chunks_and_an_expanded_upstream(leading, chunk_tokens, summed, device):
     arguments = biased_layer(device, tokens=12)
     wanted = leaves(arguments)
-    shaped = {name: arguments[name].view(3, 4, -1) for name in ("x", "topk_ids", "topk_weights", "addend")}
-    y = moekit.fused_experts(**arguments | shaped, chunk_tokens=5)
-    check(y.sum(), plain_experts(**arguments).sum(), wanted)
-    # Here every token's gradient is one and the same row in memory.
-    check(moekit.fused_experts(**arguments).sum(0), plain_experts(**arguments).sum(0), wanted)
+    shaped = {
+        name: arguments[name].view(*leading, -1) for name in ("x", "topk_ids", "topk_weights", "addend")
+    }
+    y = moekit.fused_experts(**arguments | shaped, chunk_tokens=chunk_tokens)
+    expected = plain_experts(**arguments).view(*leading, -1)
+    # A sum may cancel to nearly nothing, so it only serves to expand the upstream gradient.
+    assert_rows_close(y, expected)
+    assert_gradients_close(
+        gradients_of(y.sum(summed), wanted),
+        gradients_of(expected.sum(summed), wanted),
+        GRADIENT_LIMITS[y.dtype],
+    )
 
 
 @pytest.mark.parametrize("tokens", [3, 300])
