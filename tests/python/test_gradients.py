@@ -41,10 +41,10 @@ def with_adapters(arguments, ranks=(4, 8)):
     }
 
 
-def check(y, expected_y, wanted):
+def check(y, expected_y, wanted, loss=lambda y: y):
     assert_rows_close(y, expected_y)
     assert_gradients_close(
-        gradients_of(y, wanted), gradients_of(expected_y, wanted), GRADIENT_LIMITS[y.dtype]
+        gradients_of(loss(y), wanted), gradients_of(loss(expected_y), wanted), GRADIENT_LIMITS[y.dtype]
     )
 
 
@@ -105,7 +105,7 @@ def test_each_gradient_alone(name, device):
     check(moekit.fused_experts(**arguments), plain_experts(**arguments), wanted)
 
 
-@pytest.mark.parametrize("summed", [None, 0], ids=["one element", "one row"])
+@pytest.mark.parametrize("summed", [None, 0], ids=["all dimensions", "the first"])
 @pytest.mark.parametrize(("leading", "chunk_tokens"), [((3, 4), 5), ((12,), None)])
 def test_leading_dimensions_chunks_and_an_expanded_upstream(leading, chunk_tokens, summed, device):
     arguments = biased_layer(device, tokens=12)
@@ -114,14 +114,8 @@ def test_leading_dimensions_chunks_and_an_expanded_upstream(leading, chunk_token
         name: arguments[name].view(*leading, -1) for name in ("x", "topk_ids", "topk_weights", "addend")
     }
     y = moekit.fused_experts(**arguments | shaped, chunk_tokens=chunk_tokens)
-    expected = plain_experts(**arguments).view(*leading, -1)
     # A sum may cancel to nearly nothing, so it only serves to expand the upstream gradient.
-    assert_rows_close(y, expected)
-    assert_gradients_close(
-        gradients_of(y.sum(summed), wanted),
-        gradients_of(expected.sum(summed), wanted),
-        GRADIENT_LIMITS[y.dtype],
-    )
+    check(y, plain_experts(**arguments).view(*leading, -1), wanted, loss=lambda y: y.sum(summed))
 
 
 @pytest.mark.parametrize("tokens", [3, 300])
