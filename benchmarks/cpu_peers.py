@@ -1,37 +1,31 @@
 #!/usr/bin/env python3
-"""Times Qwen3-30B-A3B's experts on the CPU: moekit, beside transformers and llama.cpp."""
+"""Times a layer's experts on the CPU: moekit, beside transformers and llama.cpp."""
 
 import argparse
 import itertools
+import os
 import random
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import moekit
-from ggml_experts import Ggml, GgmlExperts, installed_folder
+from comparison.cells import BadInputError, check_zipf, sizes_of
+from comparison.workload import expert_chances
+from cpu_contenders import Contender, Shape, format_contenders, random_weights, transformers_contenders
+from ggml_experts import Ggml, installed_folder
 
-EXPERTS, TOP_K, HIDDEN, INTER = 128, 8, 2048, 768
-EXPERT_WEIGHTS = 3 * HIDDEN * INTER
-TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 FORMATS = ("fp8", "fp8_tensor", "fp8_channel", "mxfp8", "mxfp4", "nvfp4", "int8", "int4")
 # bf16 stored as [in, out], and int4 with a scale for each 32 inputs.
 VARIANTS = ("transposed", "int4_g32")
 PEERS = ("transformers", "llama.cpp")
-# llama.cpp's types that hold the same values in the same number of bits.
-GGML_TYPES = {"mxfp4": "MXFP4", "int4_g32": "Q4_0"}
-IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm")
-# batched_mm copies an expert's weights for every slot: 77 GB at 512 tokens in fp32.
-MAX_BATCHED_TOKENS = 8
+# batched_mm copies an expert's weights for every slot: for qwen3_30b, 77 GB at 512 tokens in fp32.
+MAX_BATCHED_BYTES = 2 << 30
 # An implementation of transformers this many times slower than its best is not timed any further.
 OUT_OF_THE_RACE = 3
 # The row error allowed against the same weights in fp32, as for any kernel with bf16 tokens.
@@ -51,98 +45,11 @@ COLUMNS = {
     "Row error": 9,
 }
 
-Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
-# Takes x, ids and routing weights, and returns the call that is timed.
-Prepare = Callable[[Tensor, Tensor, Tensor], Callable[[], Tensor]]
-
-
-@dataclass
-class Contender:
-    engine: str
-    prepare: Prepare
-    weight_bytes: int
-    # The values that the first TOP_K experts' weights stand for, in fp32.
-    values: list[Tensor]
-    # llama.cpp on the same values.
-    rival: str | None = None
-
 
 @dataclass
 class Ceilings:
     bytes_per_second: float
     flops_per_second: float
-
-
-def random_weights(outputs: int, inputs: int) -> Tensor:
-    weights = torch.empty(EXPERTS, outputs, inputs, dtype=torch.bfloat16)
-
-    def draw(expert: int) -> None:
-        generator = torch.Generator().manual_seed(expert * inputs + 1)
-        weights[expert] = torch.empty(outputs, inputs).normal_(std=inputs**-0.5, generator=generator)
-
-    # One generator would take seconds.
-    with ThreadPoolExecutor(
-        torch.get_num_threads(), initializer=torch.set_num_threads, initargs=(1,)
-    ) as pool:
-        list(pool.map(draw, range(EXPERTS)))
-    return weights
-
-
-def in_type(dtype: torch.dtype, experts: Experts) -> Prepare:
-    return lambda x, ids, weights: partial(experts, x.to(dtype), ids, weights.to(dtype))
-
-
-def transformers_contenders(gate_up: Tensor, down: Tensor) -> dict[str, Contender]:
-    # Importing it takes longer than timing the others.
-    import transformers
-    from transformers.models.qwen3_moe.configuration_qwen3_moe import Qwen3MoeConfig
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
-
-    print(f"transformers {transformers.__version__}")
-    values = [part[:TOP_K].float() for part in (gate_up, down)]
-    contenders = {}
-    for name, dtype in TYPES.items():
-        stored = [nn.Parameter(part.to(dtype), requires_grad=False) for part in (gate_up, down)]
-        for implementation in IMPLEMENTATIONS:
-            config = Qwen3MoeConfig.from_dict(
-                {"num_experts": EXPERTS, "hidden_size": HIDDEN, "moe_intermediate_size": INTER},
-            )
-            config._experts_implementation = implementation
-            with torch.device("meta"):
-                experts: nn.Module = Qwen3MoeExperts(config)
-            experts.gate_up_proj, experts.down_proj = stored
-            contenders[f"{implementation} {name}"] = Contender(
-                "transformers", in_type(dtype, experts), sum(part.nbytes for part in stored), values
-            )
-    return contenders
-
-
-def format_contenders(format: str, gate_up: Tensor, down: Tensor, ggml: Ggml | None) -> dict[str, Contender]:
-    """moekit in this format, and llama.cpp if it has the same."""
-    transposed = format == "transposed"
-    stored: list[Any]
-    if format == "bf16" or transposed:
-        stored = [part.mT.contiguous() if transposed else part for part in (gate_up, down)]
-        values = [part[:TOP_K].float() for part in (gate_up, down)]
-    else:
-        name, _, group = format.partition("_g")
-        quantize = partial(moekit.quantize, format=name, group_size=int(group) if group else None)
-        stored = [quantize(part) for part in (gate_up, down)]
-        values = [quantize(part[:TOP_K]).dequantize(torch.float32) for part in (gate_up, down)]
-
-    def experts(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return moekit.fused_experts(x, stored[0], stored[1], ids, weights, transposed=transposed)
-
-    x, weights = draw_batch(1)
-    experts(x, draw_routing(1, EXPERTS), weights)
-    print(f"{format} runs on {moekit.last_kernel()}", flush=True)
-    ours = Contender("moekit", in_type(torch.bfloat16, experts), sum(part.nbytes for part in stored), values)
-    contenders = {f"moekit {format}": ours}
-    if ggml is not None and format in GGML_TYPES:
-        ours.rival = f"llama.cpp {GGML_TYPES[format]}"
-        rival = GgmlExperts(ggml, GGML_TYPES[format], *stored)
-        contenders[ours.rival] = Contender("llama.cpp", rival.prepare, rival.nbytes, values)
-    return contenders
 
 
 def load_ggml(folder: Path | None, threads: int) -> Ggml | None:
@@ -177,28 +84,27 @@ def sgemm_rate() -> float:
     return 2 * size**3 / min(timed(nn.functional.linear, *pair) for pair in products for _ in range(4))
 
 
-def draw_batch(tokens: int) -> tuple[Tensor, Tensor]:
-    return torch.randn(tokens, HIDDEN).bfloat16(), torch.randn(tokens, TOP_K).softmax(-1).bfloat16()
+def draw_routing(shape: Shape, tokens: int, zipf: float | None) -> Tensor:
+    """Each draw favours other experts, so that skew does not keep their weights in cache."""
+    return torch.multinomial(expert_chances(shape.experts, zipf).expand(tokens, -1), shape.top_k)
 
 
-def draw_routing(tokens: int, experts: int) -> Tensor:
-    return torch.rand(tokens, experts).topk(TOP_K).indices
-
-
-def row_error(contender: Contender, tokens: int) -> float:
-    """The worst, with as many rows for each expert as the timed calls have on average."""
-    x, weights = draw_batch(max(1, tokens * TOP_K // EXPERTS))
-    ids = draw_routing(len(x), TOP_K)
-    gate_up, down = contender.values
+def row_error(contender: Contender, shape: Shape, expert_rows: int) -> float:
+    """The worst, with that many rows for each of the first top_k experts."""
+    x, weights = shape.draw_batch(expert_rows)
+    ids = torch.rand(expert_rows, shape.top_k).argsort()
+    gate_up, down = contender.values()
     gate, up = (x.float() @ gate_up.mT).chunk(2, dim=-1)
     rows = (nn.functional.silu(gate) * up) @ down.mT
     truth = torch.einsum("eth,te->th", rows, torch.zeros(ids.shape).scatter(1, ids, weights.float()))
     return float(((contender.prepare(x, ids, weights)() - truth).norm(dim=1) / truth.norm(dim=1)).max())
 
 
-def race(contenders: dict[str, Contender], routings: list[Tensor], seconds: float) -> dict[str, float]:
+def race(
+    contenders: dict[str, Contender], shape: Shape, routings: list[Tensor], seconds: float
+) -> dict[str, float]:
     """Median times. Contenders take turns, each with a new routing, so none finds its weights in cache."""
-    x, weights = draw_batch(len(routings[0]))
+    x, weights = shape.draw_batch(len(routings[0]))
     next_routing = itertools.cycle(routings)
 
     def time_call(contender: Contender) -> float:
@@ -226,18 +132,20 @@ def print_row(cells: list[str]) -> None:
 
 
 def compare(
-    tokens: int, contenders: dict[str, Contender], seconds: float, ceilings: Ceilings
+    contenders: dict[str, Contender], shape: Shape, routings: list[Tensor], seconds: float, ceilings: Ceilings
 ) -> tuple[float | None, bool]:
     """Prints a row for each contender. Returns bf16's speed over transformers, and whether all was right."""
-    routings = [draw_routing(tokens, EXPERTS) for _ in range(ROUTINGS)]
-    touched = sum(len(ids.unique()) for ids in routings) / ROUTINGS / EXPERTS
-    times = race(contenders, routings, seconds)
+    tokens = len(routings[0])
+    touched = sum(len(ids.unique()) for ids in routings) / len(routings) / shape.experts
+    busiest = int(routings[0].flatten().bincount().max())
+    flops = 2 * shape.expert_weights * shape.top_k * tokens
+    times = race(contenders, shape, routings, seconds)
     best_peer = min(
         (times[name] for name in times if contenders[name].engine == "transformers"), default=None
     )
     right = True
     for name, contender in contenders.items():
-        error = row_error(contender, tokens)
+        error = row_error(contender, shape, busiest)
         right &= error <= (ERROR_LIMIT if contender.engine == "moekit" else PEER_ERROR_LIMIT)
         print_row(
             [
@@ -248,7 +156,7 @@ def compare(
                 "" if best_peer is None else f"{best_peer / times[name]:.2f}",
                 "" if contender.rival is None else f"{times[contender.rival] / times[name]:.2f}",
                 f"{touched * contender.weight_bytes / times[name] / ceilings.bytes_per_second:.0%}",
-                f"{2 * EXPERT_WEIGHTS * TOP_K * tokens / times[name] / ceilings.flops_per_second:.0%}",
+                f"{flops / times[name] / ceilings.flops_per_second:.0%}",
                 f"{error:.1e}",
             ]
         )
@@ -262,9 +170,20 @@ def describe_processor() -> str:
     return f"{facts.get('model name', 'unnamed processor')} ({', '.join(sorted(flags)) or 'no AVX2'})"
 
 
-@torch.no_grad()
-def main() -> int:
+def check_memory(shape: Shape, formats: int) -> None:
+    """Beside the bf16 weights there is a copy in fp32, and one in each other format."""
+    needed = shape.experts * shape.expert_weights * (8 + formats)
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise BadInputError(
+            f"this shape needs about {needed / 1e9:.0f} GB of memory, and there are {present / 1e9:.0f}"
+        )
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", default="qwen3_30b", help="a preset, or EXPERTSxTOP_KxHIDDENxINTER")
+    parser.add_argument("--zipf", type=float, metavar="A", help="Zipf routing with this exponent")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 64, 512])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=2, help="for each token count, over all contenders")
@@ -284,11 +203,25 @@ def main() -> int:
         metavar="FOLDER",
         help="where libggml.so is; by default in the package llama-cpp-python",
     )
+    return parser
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = make_parser()
     options = parser.parse_args()
     if min(*options.tokens, options.threads) < 1:
         parser.error("--tokens and --threads must be at least 1")
+    try:
+        shape = Shape(*sizes_of(options.shape))
+        check_zipf(options.zipf)
+        check_memory(shape, len(options.formats))
+    except BadInputError as error:
+        parser.error(str(error))
 
     print(f"{describe_processor()}, {options.threads} threads, torch {torch.__version__}")
+    routing = f"Zipf routing with exponent {options.zipf}" if options.zipf else "uniform routing"
+    print(f"{options.shape}: {'x'.join(map(str, shape))}, SwiGLU without biases, {routing}")
     try:
         ggml = load_ggml(options.llama_cpp, options.threads) if "llama.cpp" in options.peers else None
     except OSError as error:
@@ -296,7 +229,8 @@ def main() -> int:
 
     random.seed(1)
     torch.manual_seed(1)
-    gate_up, down = random_weights(2 * INTER, HIDDEN), random_weights(HIDDEN, INTER)
+    gate_up = random_weights(shape.experts, 2 * shape.inter, shape.hidden)
+    down = random_weights(shape.experts, shape.hidden, shape.inter)
     torch.set_num_threads(options.threads)
     ceilings = Ceilings(read_bandwidth(gate_up.float()), sgemm_rate())
     print(
@@ -307,21 +241,26 @@ def main() -> int:
 
     contenders: dict[str, Contender] = {}
     for format in ("bf16", *options.formats):
-        contenders |= format_contenders(format, gate_up, down, ggml)
+        try:
+            contenders |= format_contenders(format, shape, [gate_up, down], ggml)
+        except ValueError as error:
+            parser.error(f"{format} cannot take this shape: {error}")
     if "transformers" in options.peers:
-        contenders |= transformers_contenders(gate_up, down)
+        contenders |= transformers_contenders(shape, [gate_up, down])
 
     print()
     print_row(list(COLUMNS))
     print_row(["-" * (width - 1) + ":" for width in COLUMNS.values()])
     results = []
     for tokens in options.tokens:
+        batched_bytes = tokens * shape.top_k * shape.expert_weights * torch.float32.itemsize
         able = {
             name: contender
             for name, contender in contenders.items()
-            if tokens <= MAX_BATCHED_TOKENS or not name.startswith("batched_mm")
+            if batched_bytes <= MAX_BATCHED_BYTES or not name.startswith("batched_mm")
         }
-        results.append(compare(tokens, able, options.seconds, ceilings))
+        routings = [draw_routing(shape, tokens, options.zipf) for _ in range(ROUTINGS)]
+        results.append(compare(able, shape, routings, options.seconds, ceilings))
     if speeds := [speed for speed, _ in results if speed is not None]:
         print(f"\nGeometric mean of bf16's speeds over transformers' best: {geometric_mean(speeds):.2f}")
     if not all(right for _, right in results):

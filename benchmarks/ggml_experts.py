@@ -17,6 +17,8 @@ from moekit import QuantizedWeight
 # From ggml's headers.
 CPU_DEVICE = 0
 TYPE_IDS = {"F32": 0, "Q4_0": 2, "I32": 26, "MXFP4": 39}
+# The weights that share a scale in Q4_0 and MXFP4. A row holds whole blocks.
+BLOCK = 32
 # Room for the descriptions of a graph's tensors, whose values lie elsewhere.
 CONTEXT_BYTES = 1 << 20
 

@@ -11,9 +11,8 @@ import tempfile
 from pathlib import Path
 
 from comparison import program, results, tables
-from comparison.cells import FLOPS_PER_US, ROOT, BadInputError, Cell, read_grid, select
+from comparison.cells import FLOPS_PER_US, ROOT, BadInputError, Cell, check_zipf, read_grid, select
 
-MOST_ZIPF = 4
 MOST_TIME_MS = 600_000
 
 
@@ -44,8 +43,6 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not set(arguments.format.split(",")) <= set(FLOPS_PER_US):
         parser.error(f"--format takes {', '.join(FLOPS_PER_US)}, got '{arguments.format}'")
-    if arguments.zipf is not None and not 0 <= arguments.zipf <= MOST_ZIPF:
-        parser.error(f"--zipf must be from 0 to {MOST_ZIPF}, got {arguments.zipf}")
     if arguments.time_ms is not None and not 0 < arguments.time_ms <= MOST_TIME_MS:
         parser.error(f"--time-ms must be above 0 and at most {MOST_TIME_MS}, got {arguments.time_ms}")
     if arguments.peers and (arguments.tactic != "auto" or arguments.details or arguments.bench):
@@ -105,6 +102,7 @@ def report(weight_format: str, arguments: argparse.Namespace) -> bool:
 def main() -> int:
     arguments = parse_arguments()
     try:
+        check_zipf(arguments.zipf)
         outcomes = [report(name, arguments) for name in dict.fromkeys(arguments.format.split(","))]
     except (BadInputError, OSError, ModuleNotFoundError) as error:
         print(f"grid.py: {error}", file=sys.stderr)

@@ -10,6 +10,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 RECORDED_TIMES = ROOT / "benchmarks/data/h100_peers.csv"
 SIZES = ("experts", "top_k", "hidden", "inter")
+MOST_ZIPF = 4
 # Each recorded peer, and the engine that takes its place when it runs.
 RECORDED_PEERS = {
     "vllm": "vllm",
@@ -107,7 +108,7 @@ def select(grid: list[Cell], shapes: str | None, tokens: str | None) -> list[Cel
     in_order = sorted(set(counts))
     return [
         known.get((sizes, count)) or Cell(name, sizes, grid[0].format, count)
-        for sizes, name in {_sizes_of(name): name for name in names}.items()
+        for sizes, name in {sizes_of(name): name for name in names}.items()
         for count in in_order
     ]
 
@@ -118,7 +119,12 @@ def _token_count(text: str) -> int:
     return int(text)
 
 
-def _sizes_of(shape: str) -> tuple[int, ...]:
+def check_zipf(zipf: float | None) -> None:
+    if zipf is not None and not 0 <= zipf <= MOST_ZIPF:
+        raise BadInputError(f"--zipf must be from 0 to {MOST_ZIPF}, got {zipf}")
+
+
+def sizes_of(shape: str) -> tuple[int, ...]:
     if re.fullmatch(r"([1-9][0-9]{0,5}x){3}[1-9][0-9]{0,5}", shape):
         sizes = tuple(map(int, shape.split("x")))
         if sizes[1] > sizes[0]:

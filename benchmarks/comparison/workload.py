@@ -19,6 +19,11 @@ class Batch(NamedTuple):
 Call = Callable[[Batch], Tensor]
 
 
+def expert_chances(experts: int, zipf: float | None, **random: Any) -> Tensor:
+    """Equal, or by Zipf's law over a random order of the experts. `random` goes to torch.randperm."""
+    return torch.pow(torch.randperm(experts, **random) + 1.0, -(zipf or 0))
+
+
 class Layer:
     """SwiGLU experts without biases, in bf16, with the gate's rows first."""
 
@@ -48,8 +53,7 @@ class Layer:
         random: dict[str, Any] = {"generator": self._generator, "device": self.device}
         x = torch.empty(tokens, self.hidden, dtype=torch.bfloat16, device=self.device)
         x.normal_(generator=self._generator)
-        ranks = torch.randperm(self.experts, **random) + 1.0
-        chances = (ranks ** -(zipf or 0)).expand(tokens, -1)
+        chances = expert_chances(self.experts, zipf, **random).expand(tokens, -1)
         return [
             Batch(
                 x,

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+import moekit
 from bench_support import ROOT
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -108,6 +109,7 @@ def test_a_peer_that_disagrees_fails_and_gets_no_time(run, tmp_path, monkeypatch
         (["--shapes", "../pyproject"], "a shape is EXPERTSxTOP_KxHIDDENxINTER or one of"),
         (["--shapes", "2x4x8x8"], "has a top-k above its experts"),
         (["--tokens", "0"], "--tokens takes counts from 1"),
+        (["--zipf", "nan"], "--zipf must be from 0 to 4, got nan"),
     ],
 )
 def test_bad_options_name_their_cause(run, options, cause):
@@ -176,3 +178,53 @@ def test_the_hosts_time_is_given_for_each_format(run, monkeypatch, options):
     rows = [line.strip("| ").split(" | ") for line in printed.out.splitlines()[-3:]]
     assert code == 0
     assert [name for name, time in rows if float(time) > 0] == ["bf16", "fp8", "mxfp4"]
+
+
+@pytest.fixture
+def cpu_peers(run, monkeypatch):
+    monkeypatch.setattr("cpu_peers.sgemm_rate", lambda: 1e11)
+    return lambda *options: run("cpu_peers", "--shape", "16x2x96x160", "--seconds", 0, *options)
+
+
+def test_the_cpus_peers_are_timed_and_checked_on_any_shape(cpu_peers):
+    code, printed = cpu_peers("--tokens", 1, 200, "--zipf", 1, "--peers", "transformers")
+    assert code == 0, printed
+    assert "16x2x96x160, SwiGLU without biases, Zipf routing with exponent 1.0" in printed.out
+    lines = [line.split("|")[1:-1] for line in printed.out.splitlines() if line.startswith("|")]
+    errors = {(int(cells[0]), cells[1].strip()): float(cells[-1]) for cells in lines[2:]}
+    # Seven formats, and three implementations in two types.
+    assert len(errors) == 2 * (7 + 6)
+    assert errors[200, "eager fp32"] < 1e-5 < errors[200, "moekit int4_g32"] < 1e-2
+
+
+def test_a_wrong_output_fails_the_cpus_comparison(cpu_peers, monkeypatch):
+    right = moekit.fused_experts
+    monkeypatch.setattr(
+        moekit, "fused_experts", lambda *tensors, **options: 1.05 * right(*tensors, **options)
+    )
+    code, printed = cpu_peers("--tokens", 1, "--formats", "--no-peers")
+    assert code == 1
+    assert "A row error is over its limit" in printed.err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--shape", "qwen"], "a shape is EXPERTSxTOP_KxHIDDENxINTER or one of"),
+        (["--shape", "4096x8x65536x65536"], "this shape needs about 738872 GB of memory"),
+        (["--shape", "64x33x32x32"], "must be from 1 to 32, got 33"),
+        (["--zipf", "-1"], "--zipf must be from 0 to 4"),
+    ],
+)
+def test_the_cpus_comparison_names_bad_options(cpu_peers, capsys, options, cause):
+    with pytest.raises(SystemExit, match="2"):
+        cpu_peers("--no-peers", *options)
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_cpus_skewed_routings_favour_different_experts():
+    script = importlib.import_module("cpu_peers")
+    torch.manual_seed(0)
+    counts = [script.draw_routing(script.Shape(64, 4, 8, 8), 512, 1).flatten().bincount() for _ in range(8)]
+    assert all(rows.max() > 8 * 32 for rows in counts)
+    assert len({int(rows.argmax()) for rows in counts}) > 4
