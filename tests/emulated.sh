@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 build=${1:-build}
 # Emulated arithmetic is hundreds of times slower, so the longer tests are left out.
-tests='Cpu*:Small.*/cpu-*Bits*:*QuantisedFormats*:*SeveralTokenTiles*:*ManySlots*'
+tests='Cpu*:*AreChosen*:Small.*/cpu-*Bits*:*QuantisedFormats*:*SeveralTokenTiles*:*ManySlots*'
 bash scripts/install_packages.sh emulation
 
 # The tests check that `tactic` is the one chosen, which shows that the emulator hid the faster ones.

@@ -17,7 +17,7 @@ if(MOEKIT_SANITIZE STREQUAL thread)
 else()
   # The unrolled kernels compile five times as fast this way. ASan still checks each access.
   file(GLOB kernels
-    ${PROJECT_SOURCE_DIR}/src/cpu/formats/*.cpp ${PROJECT_SOURCE_DIR}/src/cpu/vnni/*.cpp
+    ${PROJECT_SOURCE_DIR}/src/cpu/formats/*.cpp ${PROJECT_SOURCE_DIR}/src/cpu/integer/*/*.cpp
     ${PROJECT_SOURCE_DIR}/src/cpu/rows.cpp)
   set_property(SOURCE ${kernels} TARGET_DIRECTORY moekit APPEND PROPERTY COMPILE_OPTIONS
     -fno-sanitize=null,alignment,object-size,pointer-overflow,vptr -fsanitize-trap=undefined

@@ -1,8 +1,10 @@
 #include "cpu/backend.h"
 
+#include <algorithm>
+
 #include "cpu/experts.h"
+#include "cpu/integer/product.h"
 #include "cpu/target.h"
-#include "cpu/vnni/product.h"
 
 namespace moekit::cpu {
 namespace {
@@ -13,18 +15,21 @@ struct Tactic {
   bool takes_any_strides;
 
   [[nodiscard]] Refusal refusal(const LayerSpec& spec) const {
-    if (!method.vnni) return why_unavailable(method.target);
-    const Refusal unavailable = vnni::why_unavailable();
-    return unavailable ? unavailable : vnni::refusal(spec);
+    if (!method.integer) return why_unavailable(method.target);
+    const Refusal unavailable = integer::why_unavailable(method.target);
+    return unavailable ? unavailable : integer::refusal(spec);
   }
 };
 
-// Fastest first.
+// Fastest first, with few tokens.
 const std::vector<Tactic>& all_tactics() {
   static const std::vector<Tactic> tactics = [] {
     std::vector<Tactic> list;
-    if (vnni::kIsBuilt) list.push_back({"avx512_vnni", {Target::avx512, true}, false});
-    for (const Target target : all_targets()) list.push_back({name_of(target), {target}, false});
+    for (const Target target : all_targets()) {
+      if (target == Target::avx512) list.push_back({"avx512_vnni", {target, true}, false});
+      if (target == Target::avx2) list.push_back({"avx2_int8", {target, true}, false});
+      list.push_back({name_of(target), {target}, false});
+    }
     list.push_back({"strided", {best_target()}, true});
     return list;
   }();
@@ -44,8 +49,8 @@ class CpuExecutor final : public Executor {
     for (const Projection* projection : {&weights.gate, &weights.up, &weights.down}) {
       if (projection->packing != Packing::plain) return "the CPU reads weights in Packing::plain only";
     }
-    if (tactics_[tactic].method.vnni) {
-      if (const Refusal reason = vnni::refusal(weights, spec_->format)) return reason;
+    if (tactics_[tactic].method.integer) {
+      if (const Refusal reason = integer::refusal(weights, spec_->format)) return reason;
     }
     if (tactics_[tactic].takes_any_strides || !has_strided_matrix(weights)) return std::nullopt;
     if (is_quantized(spec_->format)) {
@@ -57,14 +62,15 @@ class CpuExecutor final : public Executor {
   [[nodiscard]] int preferred_tactic(const ExpertWeights& weights, const Batch& batch) const override {
     int tactic = 0;
     while (!tactics_[tactic].takes_any_strides &&
-           (tactics_[tactic].refusal(spec_) || refusal(tactic, weights, batch))) {
+           (tactics_[tactic].refusal(spec_) || refusal(tactic, weights, batch) ||
+            is_slower_than_next(tactics_[tactic].method, batch.tokens()))) {
       ++tactic;
     }
     return tactic;
   }
 
   [[nodiscard]] DType product_type(int tactic, const ExpertWeights& /*weights*/) const override {
-    return tactics_[tactic].method.vnni ? DType::int8 : DType::fp32;
+    return tactics_[tactic].method.integer ? DType::int8 : DType::fp32;
   }
 
   void run(int tactic, const ExpertWeights& weights, const Batch& batch,
@@ -78,6 +84,15 @@ class CpuExecutor final : public Executor {
   }
 
  private:
+  // AVX2's integers save on decoding the weights, but cost more than fp32 for each further token. int4 has
+  // the most to save. These are the mean rows of an expert at which the two draw level on a Zen 3.
+  [[nodiscard]] bool is_slower_than_next(Method method, std::int64_t tokens) const {
+    const std::int64_t most_rows = spec_->format == Format::int4 ? 6 : 2;
+    return method.integer && method.target == Target::avx2 &&
+           tokens * spec_->top_k >
+               most_rows * std::max(total_experts(), spec_->first_expert + spec_->experts);
+  }
+
   LayerSpec spec_;
   const std::vector<Tactic>& tactics_ = all_tactics();
 };

@@ -6,10 +6,10 @@
 
 #include "cpu/experts_hooks.h"
 #include "cpu/inputs.h"
+#include "cpu/integer/product.h"
 #include "cpu/quantized_product.h"
 #include "cpu/sort.h"
 #include "cpu/task_queue.h"
-#include "cpu/vnni/product.h"
 #include "layer/arena.h"
 #include "layer/integer.h"
 #include "layer/scalar.h"
@@ -62,7 +62,7 @@ class ExpertsRun {
   ExpertsRun(Method method, const LayerSpec& spec, const ExpertWeights& weights, const Batch& batch,
              const Workspace& workspace, const ExpertsHooks* hooks)
       : target_(method.target),
-        uses_vnni_(method.vnni),
+        uses_integers_(method.integer),
         kernels_(row_kernels(target_)),
         spec_(spec),
         weights_(weights),
@@ -101,11 +101,11 @@ class ExpertsRun {
 
  private:
   // The multiplier is null unless the run uses it.
-  using Project = void (ExpertsRun::*)(const Task& task, vnni::Multiplier* multiplier) const;
+  using Project = void (ExpertsRun::*)(const Task& task, integer::Multiplier* multiplier) const;
 
   void run_gemm(TaskQueue& tasks, Project project) const {
-    if (uses_vnni_) {
-      drain_with_vnni(tasks, project);
+    if (uses_integers_) {
+      drain_with_integers(tasks, project);
     } else {
       tasks.drain([&](const Task& task) { (this->*project)(task, nullptr); });
     }
@@ -113,8 +113,8 @@ class ExpertsRun {
   }
 
   // Kept apart, so that other runs need no stack for a multiplier.
-  [[gnu::noinline]] void drain_with_vnni(TaskQueue& tasks, Project project) const {
-    vnni::Multiplier multiplier;
+  [[gnu::noinline]] void drain_with_integers(TaskQueue& tasks, Project project) const {
+    integer::Multiplier multiplier(target_);
     tasks.drain([&](const Task& task) { (this->*project)(task, &multiplier); });
   }
 
@@ -142,7 +142,7 @@ class ExpertsRun {
     return load_float(address(batch_.topk_weights, token), batch_.topk_weights.dtype, choice);
   }
 
-  void project_up(const Task& task, vnni::Multiplier* multiplier) const {
+  void project_up(const Task& task, integer::Multiplier* multiplier) const {
     const RowGroup& group = workspace_.groups[task.group];
     const std::int32_t* slots = workspace_.slots + group.first_row;
     const bool gated = spec_->activation.gated();
@@ -190,7 +190,7 @@ class ExpertsRun {
     }
   }
 
-  void project_down(const Task& task, vnni::Multiplier* multiplier) const {
+  void project_down(const Task& task, integer::Multiplier* multiplier) const {
     const RowGroup& group = workspace_.groups[task.group];
     TokenRows tokens{.dtype = workspace_.activations.dtype, .count = group.rows};
     for (int row = 0; row < group.rows; ++row)
@@ -219,13 +219,13 @@ class ExpertsRun {
       tokens.reader = &reader.emplace(target_, rule, tokens);
   }
 
-  void multiply_part(vnni::Multiplier* multiplier, const Projection& projection, int inputs, const Task& task,
-                     const TokenRows& tokens, float* sums) const {
+  void multiply_part(integer::Multiplier* multiplier, const Projection& projection, int inputs,
+                     const Task& task, const TokenRows& tokens, float* sums) const {
     const std::int64_t expert = workspace_.groups[task.group].expert;
     if (is_quantized(weights_)) {
       const QuantizedMatrix matrix{spec_->format,     projection,   expert,
                                    task.first_output, task.outputs, inputs};
-      if constexpr (vnni::kIsBuilt) {
+      if constexpr (integer::kIsBuilt) {
         if (multiplier != nullptr) return multiplier->multiply(matrix, tokens, sums);
       }
       multiply(target_, matrix, tokens, sums);
@@ -261,7 +261,7 @@ class ExpertsRun {
   }
 
   Target target_;
-  bool uses_vnni_;
+  bool uses_integers_;
   const RowKernels& kernels_;
   const LayerSpec& spec_;
   const ExpertWeights& weights_;

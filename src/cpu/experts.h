@@ -22,8 +22,8 @@ bool has_strided_matrix(const ExpertWeights& weights);
 // The kernels that a run uses.
 struct Method {
   Target target;
-  // The products are those of vnni/product.h, which must not refuse the layer or its weights.
-  bool vnni = false;
+  // The products are those of integer/product.h, which must not refuse the layer or its weights.
+  bool integer = false;
 };
 
 // `hooks` may be null.

@@ -8,9 +8,9 @@
 #include <numeric>
 
 #include "cpu/fenced_bytes.h"
+#include "cpu/integer/product.h"
 #include "cpu/quantized_product.h"
 #include "cpu/targets_here.h"
-#include "cpu/vnni/product.h"
 #include "layer/codecs.h"
 #include "layer/noise.h"
 #include "layer/projection.h"
@@ -80,16 +80,23 @@ std::vector<Format> quantized_formats() {
   return formats;
 }
 
+std::vector<cpu::Target> integer_targets_here() {
+  std::vector<cpu::Target> targets = cpu::all_targets();
+  std::erase_if(targets,
+                [](cpu::Target target) { return cpu::integer::why_unavailable(target).has_value(); });
+  return targets;
+}
+
 std::string fault_in_quantized_product(const QuantizedCase& setup) {
   FencedTensors tensors;
   const Projection projection = draw_projection(setup, tensors);
-  const TensorView x =
-      tensors.draw(setup.vnni ? DType::bf16 : DType::fp32, setup.tokens, setup.inputs, false, small_integer);
+  const TensorView x = tensors.draw(setup.integer ? DType::bf16 : DType::fp32, setup.tokens, setup.inputs,
+                                    false, small_integer);
   cpu::TokenRows tokens{.dtype = x.dtype, .count = setup.tokens};
   for (int token = 0; token < setup.tokens; ++token) tokens.rows[token] = cpu::address(x, 0, token);
 
   // A task seldom starts at the first output.
-  const int first = setup.vnni ? setup.outputs % cpu::vnni::kRows : setup.outputs / 8;
+  const int first = setup.integer ? setup.outputs % cpu::integer::kRows : setup.outputs / 8;
   std::vector<float> inputs(x.elements());
   for (std::int64_t index = 0; index < x.elements(); ++index)
     inputs[index] = load_float(x.data, x.dtype, index);
@@ -104,14 +111,14 @@ std::string fault_in_quantized_product(const QuantizedCase& setup) {
   }
 
   const auto sums = std::make_unique<cpu::Sums>();
-  for (const cpu::Target target : setup.vnni ? std::vector{cpu::Target::avx512} : targets_here()) {
+  for (const cpu::Target target : setup.integer ? integer_targets_here() : targets_here()) {
     sums->values.fill(std::numeric_limits<float>::quiet_NaN());
     const cpu::QuantizedMatrix matrix{setup.format,          projection,  0, first,
                                       setup.outputs - first, setup.inputs};
-    if (!setup.vnni) {
+    if (!setup.integer) {
       multiply(target, matrix, tokens, sums->row(0));
-    } else if constexpr (cpu::vnni::kIsBuilt) {
-      std::make_unique<cpu::vnni::Multiplier>()->multiply(matrix, tokens, sums->row(0));
+    } else if constexpr (cpu::integer::kIsBuilt) {
+      std::make_unique<cpu::integer::Multiplier>(target)->multiply(matrix, tokens, sums->row(0));
     }
     for (int index = 0; index < std::ssize(expected); ++index) {
       const int token = index % setup.tokens;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/target.h"
 #include "moekit/format.h"
 #include "moekit/weights.h"
 
@@ -18,11 +19,14 @@ struct QuantizedCase {
   std::optional<ScaleGrid> grid{};
   bool transposed_codes = false;
   bool transposed_scales = false;
-  // Runs those kernels in place of every target's.
-  bool vnni = false;
+  // Runs the kernels of cpu/integer in place of those that multiply in fp32.
+  bool integer = false;
 };
 
 std::vector<Format> quantized_formats();
+
+// The targets whose integer kernels this processor can run.
+std::vector<cpu::Target> integer_targets_here();
 
 // As fault_in_product, with codes, scales and zero points whose sums are exact in any order.
 std::string fault_in_quantized_product(const QuantizedCase& setup);

@@ -5,7 +5,7 @@
 
 #include "cpu/exact_product.h"
 #include "cpu/exact_quantized_product.h"
-#include "cpu/vnni/product.h"
+#include "cpu/integer/product.h"
 
 namespace moekit::test {
 namespace {
@@ -58,15 +58,15 @@ TEST(ProductProperty, AnyQuantisedShapeAndGridGivesExactSums) {
   });
 }
 
-TEST(ProductProperty, AnyShapeThatVnniTakesGivesExactSums) {
-  if (const auto reason = cpu::vnni::why_unavailable()) GTEST_SKIP() << *reason;
+TEST(ProductProperty, AnyShapeThatTheIntegerKernelsTakeGivesExactSums) {
+  if (integer_targets_here().empty()) GTEST_SKIP() << "this processor runs no integer kernel";
   expect_to_hold([] {
     QuantizedCase setup{.format = *rc::gen::element(Format::mxfp4, Format::nvfp4, Format::int4),
                         .tokens = up_to(*rc::gen::element(2, cpu::kMaxProductTokens)),
-                        .outputs = cpu::vnni::kRows + up_to(40),
-                        .inputs = cpu::vnni::kStep * up_to(*rc::gen::element(4, 70)),
+                        .outputs = cpu::integer::kRows + up_to(40),
+                        .inputs = cpu::integer::kStep * up_to(*rc::gen::element(4, 70)),
                         .transposed_scales = *rc::gen::arbitrary<bool>(),
-                        .vnni = true};
+                        .integer = true};
     if (setup.format == Format::int4) {
       const int blocks = up_to(5);
       setup.grid = ScaleGrid{1, 32 * blocks, 0, 32 * (up_to(blocks) - 1)};

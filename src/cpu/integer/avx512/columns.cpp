@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "cpu/vnni/kernels.h"
-#include "cpu/vnni/vectors.h"
+#include "cpu/integer/avx512/vectors.h"
+#include "cpu/integer/kernels.h"
 #include "layer/codecs.h"
 
-namespace moekit::cpu::vnni {
+namespace moekit::cpu::integer::avx512 {
 namespace {
 
 // Each type makes columns of a transposed word: as many as the word holds.
@@ -120,6 +120,6 @@ void to_columns(const void* values, DType type, std::int64_t row_stride, int gro
   kernel(values, row_stride, groups, columns);
 }
 
-}  // namespace moekit::cpu::vnni
+}  // namespace moekit::cpu::integer::avx512
 
 #endif

@@ -1,21 +1,15 @@
 #ifdef __x86_64__
 
 #include <algorithm>
-#include <bit>
 
-#include "cpu/vnni/kernels.h"
-#include "cpu/vnni/vectors.h"
+#include "cpu/integer/avx512/vectors.h"
+#include "cpu/integer/kernels.h"
 
-namespace moekit::cpu::vnni {
+namespace moekit::cpu::integer::avx512 {
 namespace {
 
 // Integers stay under 2^22, so that 32 products with levels of up to 12 fit in a lane.
 constexpr int kIntegerBits = 22;
-// Biased exponents of a step's largest input. Between these, no unit or product leaves fp32's normal range.
-constexpr int kLeastExponent = 24;
-constexpr int kMostExponent = 200;
-
-constexpr float with_exponent(int biased) { return std::bit_cast<float>(biased << 23); }
 
 // From 16 integers to the digits of their four quads.
 constexpr std::array<std::uint8_t, 64> kDigitOrder = [] {
@@ -75,6 +69,8 @@ MOEKIT_VNNI_INLINE void split_step(const Levels& levels, const std::uint16_t* in
   step.unit = with_exponent(unit_exponent) * levels.unit;
 }
 
+}  // namespace
+
 MOEKIT_VNNI void split_token(const Levels& levels, const std::uint16_t* inputs, int steps, int token,
                              int tokens, SplitStep* split, std::uint64_t* unfinished) {
   for (int index = 0; index < steps; ++index) {
@@ -84,18 +80,6 @@ MOEKIT_VNNI void split_token(const Levels& levels, const std::uint16_t* inputs, 
   }
 }
 
-}  // namespace
-
-void split_tokens(const Levels& levels, const TokenRows& tokens, std::int64_t first_input, int steps,
-                  SplitStep* split, std::uint64_t* unfinished) {
-  static_assert(kMaxProductTokens <= 64);
-  std::fill_n(unfinished, steps, 0);
-  for (int token = 0; token < tokens.count; ++token) {
-    split_token(levels, static_cast<const std::uint16_t*>(tokens.rows[token]) + first_input, steps, token,
-                tokens.count, split, unfinished);
-  }
-}
-
-}  // namespace moekit::cpu::vnni
+}  // namespace moekit::cpu::integer::avx512
 
 #endif

@@ -17,7 +17,7 @@
 #define MOEKIT_VNNI __attribute__((target("avx512f,avx512vl,avx512dq,avx512bw,avx512vbmi,avx512vnni")))
 #define MOEKIT_VNNI_INLINE MOEKIT_VNNI inline __attribute__((always_inline))
 
-namespace moekit::cpu::vnni {
+namespace moekit::cpu::integer::avx512 {
 
 // `load(four, row)` gives 32 bytes of row 4·four + row, of 16. Lane r of words[w] gets word w of row r.
 template <typename Load>
@@ -41,4 +41,4 @@ MOEKIT_VNNI_INLINE void transpose(const Load& load, __m512i (&words)[8]) {
   }
 }
 
-}  // namespace moekit::cpu::vnni
+}  // namespace moekit::cpu::integer::avx512

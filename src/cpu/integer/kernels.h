@@ -1,14 +1,15 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "cpu/product.h"
 
-// 4-bit weights times bf16 tokens with AVX-512's 8-bit dot products, which take 64 weights at once.
+// 4-bit weights times bf16 tokens with x86's 8-bit dot products, which take 32 or 64 weights at once.
 // No input is rounded. The 64 inputs of a step are written as integers of three bytes, times a power of two
 // that they share. The few that this cannot hold exactly are left over, and multiplied in fp32.
-namespace moekit::cpu::vnni {
+namespace moekit::cpu::integer {
 
 #ifdef __x86_64__
 inline constexpr bool kIsBuilt = true;
@@ -16,7 +17,7 @@ inline constexpr bool kIsBuilt = true;
 inline constexpr bool kIsBuilt = false;
 #endif
 
-// A vector's lanes are this many rows of weights.
+// A tile has this many rows of weights, each in a lane of its own.
 inline constexpr int kRows = 16;
 inline constexpr int kStep = 64;
 inline constexpr int kStepBytes = kStep / 2;
@@ -25,6 +26,14 @@ inline constexpr int kQuads = kStep / 4;
 inline constexpr int kDigits = 3;
 // The most scales that a row has in a step.
 inline constexpr int kMaxBlocks = 4;
+// Biased exponents of a step's largest input. Between these, no unit or product leaves fp32's normal range.
+inline constexpr int kLeastExponent = 24;
+inline constexpr int kMostExponent = 200;
+
+constexpr float with_exponent(int biased) { return std::bit_cast<float>(biased << 23); }
+
+// The input of a step that a bit of SplitStep::leftovers stands for.
+constexpr unsigned input_of(unsigned bit) { return (bit & 32) + bit % 16 * 2 + bit / 16 % 2; }
 
 // What a format's nibbles stand for: (levels[nibble] − offset)·unit.
 struct Levels {
@@ -73,15 +82,29 @@ struct Tile {
   std::uintptr_t ahead;
 };
 
-// Fills `split` and `unfinished` as a Tile takes them.
-void split_tokens(const Levels& levels, const TokenRows& tokens, std::int64_t first_input, int steps,
-                  SplitStep* split, std::uint64_t* unfinished);
+// Fills the part of `split` and `unfinished` that a Tile takes for one of `tokens`.
+using SplitToken = void(const Levels& levels, const std::uint16_t* inputs, int steps, int token, int tokens,
+                        SplitStep* split, std::uint64_t* unfinished);
 
-// Turns kRows rows of scales into columns, of which it writes up to a multiple of 4. Those of fp8_e4m3 come
+// Turns kRows rows of scales into columns, of which it writes up to a multiple of 16. Those of fp8_e4m3 come
 // out 256 times too small. The type uint8 stands for zero points.
-void to_columns(const void* values, DType type, std::int64_t row_stride, int groups, Column* columns);
+using ToColumns = void(const void* values, DType type, std::int64_t row_stride, int groups, Column* columns);
 
 // Adds the tile's products to `sums`, whose tokens are kSumsStride apart.
-void multiply_tile(const Tile& tile, float* sums);
+using MultiplyTile = void(const Tile& tile, float* sums);
 
-}  // namespace moekit::cpu::vnni
+// Digits have 8 bits.
+namespace avx512 {
+SplitToken split_token;
+ToColumns to_columns;
+MultiplyTile multiply_tile;
+}  // namespace avx512
+
+// Digits have 7 bits, since their products are summed in 16.
+namespace avx2 {
+SplitToken split_token;
+ToColumns to_columns;
+MultiplyTile multiply_tile;
+}  // namespace avx2
+
+}  // namespace moekit::cpu::integer

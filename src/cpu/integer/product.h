@@ -5,14 +5,14 @@
 #include <optional>
 #include <string_view>
 
+#include "cpu/integer/kernels.h"
 #include "cpu/quantized_product.h"
-#include "cpu/vnni/kernels.h"
 #include "moekit/spec.h"
 
-namespace moekit::cpu::vnni {
+namespace moekit::cpu::integer {
 
 // Each says why these kernels cannot run, or gives nothing.
-std::optional<std::string_view> why_unavailable();
+std::optional<std::string_view> why_unavailable(Target target);
 std::optional<std::string_view> refusal(const LayerSpec& spec);
 std::optional<std::string_view> refusal(const ExpertWeights& weights, Format format);
 
@@ -21,6 +21,8 @@ std::optional<std::string_view> refusal(const ExpertWeights& weights, Format for
 class Multiplier {
  public:
   static constexpr int kMaxSpanSteps = 64;
+
+  explicit Multiplier(Target target) : target_(target) {}
 
   // As cpu::multiply, for a multiple of kRows outputs of weights that are not refused.
   void multiply(const QuantizedMatrix& weights, const TokenRows& tokens, float* sums);
@@ -36,6 +38,7 @@ class Multiplier {
   TokenRows tokens_;
   std::int64_t first_input_ = 0;
   int steps_ = 0;
+  Target target_;
 };
 
-}  // namespace moekit::cpu::vnni
+}  // namespace moekit::cpu::integer

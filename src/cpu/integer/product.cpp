@@ -1,4 +1,4 @@
-#include "cpu/vnni/product.h"
+#include "cpu/integer/product.h"
 
 #include <algorithm>
 
@@ -7,7 +7,7 @@
 #include "layer/integer.h"
 #include "layer/scalar.h"
 
-namespace moekit::cpu::vnni {
+namespace moekit::cpu::integer {
 namespace {
 
 // Twice E2M1's values, plus 12.
@@ -26,8 +26,10 @@ const Levels& levels_of(Format format) {
 
 }  // namespace
 
-std::optional<std::string_view> why_unavailable() {
-  if (const auto reason = cpu::why_unavailable(Target::avx512)) return reason;
+std::optional<std::string_view> why_unavailable(Target target) {
+  if (const auto reason = cpu::why_unavailable(target)) return reason;
+  if (target == Target::baseline) return "it needs AVX2 or AVX-512";
+  if (target == Target::avx2) return std::nullopt;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi")) return std::nullopt;
 #endif
@@ -62,7 +64,13 @@ void Multiplier::split(const Levels& levels, const TokenRows& tokens, std::int64
       std::equal(tokens.rows.begin(), tokens.rows.begin() + tokens.count, tokens_.rows.begin())) {
     return;
   }
-  split_tokens(levels, tokens, first_input, steps, split_.data(), unfinished_.data());
+  static_assert(kMaxProductTokens <= 64);
+  const auto split_token = target_ == Target::avx512 ? avx512::split_token : avx2::split_token;
+  std::fill_n(unfinished_.data(), steps, 0);
+  for (int token = 0; token < tokens.count; ++token) {
+    split_token(levels, static_cast<const std::uint16_t*>(tokens.rows[token]) + first_input, steps, token,
+                tokens.count, split_.data(), unfinished_.data());
+  }
   tokens_ = tokens;
   first_input_ = first_input;
   steps_ = steps;
@@ -79,7 +87,9 @@ void Multiplier::multiply(const QuantizedMatrix& weights, const TokenRows& token
   const std::int64_t stride = projection.weight.strides[1];
   const auto* codes =
       static_cast<const std::uint8_t*>(address(projection.weight, weights.expert, weights.first_output));
-  ScaleReader reader(Target::avx512, weights);
+  const auto to_columns = target_ == Target::avx512 ? avx512::to_columns : avx2::to_columns;
+  const auto multiply_tile = target_ == Target::avx512 ? avx512::multiply_tile : avx2::multiply_tile;
+  ScaleReader reader(target_, weights);
   std::array<Column, kMaxGroups> scales;
   std::array<Column, kMaxGroups> zero_points;
   std::array<std::int16_t, kMaxGroups> groups;
@@ -136,10 +146,10 @@ void Multiplier::multiply(const QuantizedMatrix& weights, const TokenRows& token
   if (!projection.global_scales.given()) return;
   const float factor = load_float(address(projection.global_scales, weights.expert), DType::fp32, 0);
   for (int token = 0; token < tokens.count; ++token) {
-    row_kernels(Target::avx512).scale(sums + token * kSumsStride, weights.outputs, factor);
+    row_kernels(target_).scale(sums + token * kSumsStride, weights.outputs, factor);
   }
 }
 
 #endif
 
-}  // namespace moekit::cpu::vnni
+}  // namespace moekit::cpu::integer

@@ -2,10 +2,10 @@
 
 #include <bit>
 
-#include "cpu/vnni/kernels.h"
-#include "cpu/vnni/vectors.h"
+#include "cpu/integer/avx512/vectors.h"
+#include "cpu/integer/kernels.h"
 
-namespace moekit::cpu::vnni {
+namespace moekit::cpu::integer::avx512 {
 namespace {
 
 // A step's codes, eight inputs to a lane.
@@ -149,8 +149,7 @@ class TileKernel {
       __m512 sum = _mm512_load_ps(sums + token * kSumsStride);
       for (std::uint64_t left = tile.split[step * tile.tokens->count + token].leftovers; left != 0;
            left &= left - 1) {
-        const unsigned bit = std::countr_zero(left);
-        const unsigned input = (bit & 32) + bit % 16 * 2 + bit / 16 % 2;
+        const unsigned input = input_of(std::countr_zero(left));
         const int group = tile.groups[step * kBlocks + input * kBlocks / kStep];
         __m512 weight = _mm512_permutexvar_ps(
             _mm512_srlv_epi32(words[input / 8], _mm512_set1_epi32(static_cast<int>(input % 8 * 4))), values);
@@ -171,6 +170,6 @@ void multiply_tile(const Tile& tile, float* sums) {
   TileKernel<2, false>::run(tile, sums);
 }
 
-}  // namespace moekit::cpu::vnni
+}  // namespace moekit::cpu::integer::avx512
 
 #endif
