@@ -91,7 +91,7 @@ std::string fault_in_quantized_product(const QuantizedCase& setup) {
   FencedTensors tensors;
   const Projection projection = draw_projection(setup, tensors);
   const TensorView x = tensors.draw(setup.integer ? DType::bf16 : DType::fp32, setup.tokens, setup.inputs,
-                                    false, small_integer);
+                                    false, [&](int bits) { return small_integer(bits) * setup.input_unit; });
   cpu::TokenRows tokens{.dtype = x.dtype, .count = setup.tokens};
   for (int token = 0; token < setup.tokens; ++token) tokens.rows[token] = cpu::address(x, 0, token);
 

@@ -21,6 +21,8 @@ struct QuantizedCase {
   bool transposed_scales = false;
   // Runs the kernels of cpu/integer in place of those that multiply in fp32.
   bool integer = false;
+  // Inputs are small integers times this power of two.
+  float input_unit = 1;
 };
 
 std::vector<Format> quantized_formats();

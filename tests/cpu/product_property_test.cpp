@@ -66,7 +66,9 @@ TEST(ProductProperty, AnyShapeThatTheIntegerKernelsTakeGivesExactSums) {
                         .outputs = cpu::integer::kRows + up_to(40),
                         .inputs = cpu::integer::kStep * up_to(*rc::gen::element(4, 70)),
                         .transposed_scales = *rc::gen::arbitrary<bool>(),
-                        .integer = true};
+                        .integer = true,
+                        // Huge inputs are all left over.
+                        .input_unit = *rc::gen::element(1.0F, 0x1p80F)};
     if (setup.format == Format::int4) {
       const int blocks = up_to(5);
       setup.grid = ScaleGrid{1, 32 * blocks, 0, 32 * (up_to(blocks) - 1)};

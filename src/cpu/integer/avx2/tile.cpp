@@ -38,7 +38,6 @@ class Pass {
     const std::uintptr_t line_stride = adjoin ? kCacheLine : stride;
     const std::uintptr_t after_odd_steps = adjoin ? 0 : kCacheLine - kLanes * stride;
     std::uintptr_t ahead = tile.ahead + row * stride;
-    const SplitStep* split = tile.split + first_token;
     const std::int16_t* groups = tile.groups;
     __m256 totals[kTokens];
     MOEKIT_UNROLL for (int token = 0; token < kTokens; ++token) {
@@ -46,7 +45,8 @@ class Pass {
     }
     Words next;
     transpose(codes, stride, next);
-    for (int step = 0; step < tile.steps; ++step, split += tile.tokens->count, groups += kBlocks) {
+    for (int step = 0; step < tile.steps; ++step, groups += kBlocks) {
+      const SplitStep* const split = tile.split + step * tile.tokens->count + first_token;
       MOEKIT_UNROLL for (int part = 0; part < kParts; ++part) {
         MOEKIT_UNROLL for (int line = 0; line < 2; ++line, ahead += line_stride) {
           __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
@@ -75,7 +75,7 @@ class Pass {
 
   static MOEKIT_AVX2_INLINE void transpose_now(const std::uint8_t* codes, std::int64_t stride, Words& words) {
     transpose(codes, stride, words);
-    MOEKIT_UNROLL for (int word = 0; word < 4; ++word) words[word] = pinned(words[word]);
+    MOEKIT_UNROLL for (__m256i& word : words) word = pinned(word);
   }
 
   static MOEKIT_AVX2_INLINE __m256i table_of(const Tile& tile) {
