@@ -1,6 +1,5 @@
-#include <ctime>
-
 #include "models/fixtures.h"
+#include "models/quantized/module_pattern.h"
 #include "moekit/model.h"
 
 namespace moekit::model_tests {
@@ -51,20 +50,15 @@ TEST(DeclaredFormats, FollowEachToolsWayToLeaveLayersOut) {
             middle_left_out);
 }
 
-// Compiled again for each layer, the long expression would take over 100 times as long as the short one.
 TEST(DeclaredFormats, ManyLayersShareACompiledExpression) {
-  for (const std::string_view settings : {R"({"quant_method": "gptq", "bits": 4, "dynamic": {"-:@": {}}})",
-                                          R"({"quant_method": "compressed-tensors", "config_groups": {"a": {
-            "targets": ["re:@", "Linear"], "weights": {"num_bits": 4, "group_size": 128}}}})"}) {
-    const auto time_with = [&](std::string_view expression) {
-      const Folder folder;
-      const auto config = folder.write(
-          "config.json", config_with(std::string(settings).replace(settings.find('@'), 1, expression), 4096));
-      const std::clock_t start = std::clock();
-      EXPECT_EQ(load_model(config).layers.back().value().quantized.value().format, Format::int4);
-      return std::clock() - start;
-    };
-    EXPECT_LT(time_with("(a{90}){90}"), 12 * time_with("a"));
+  for (const char* settings : {R"({"quant_method": "gptq", "bits": 4, "dynamic": {"-:lm_head": {}}})",
+                               R"({"quant_method": "compressed-tensors", "config_groups": {"a": {
+            "targets": ["re:lm_head", "Linear"], "weights": {"num_bits": 4, "group_size": 128}}}})"}) {
+    const Folder folder;
+    const auto config = folder.write("config.json", config_with(settings, 4096));
+    const std::size_t before = models::ModulePattern::compilations();
+    EXPECT_EQ(load_model(config).layers.back().value().quantized.value().format, Format::int4);
+    EXPECT_EQ(models::ModulePattern::compilations() - before, 1U);
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <fnmatch.h>
 
+#include <atomic>
+
 // By default, "(a{300}){300}" may become 100,000 states and 5 MB.
 #define _GLIBCXX_REGEX_STATE_LIMIT 10000  // NOLINT(readability-identifier-naming)
 #include <regex>
@@ -9,6 +11,13 @@
 #include "layer/fail.h"
 
 namespace moekit::models {
+namespace {
+
+std::atomic<std::size_t> compilation_count;
+
+}  // namespace
+
+std::size_t ModulePattern::compilations() { return compilation_count; }
 
 ModulePattern ModulePattern::wildcards(std::string text) {
   if (text.ends_with('.')) text.pop_back();
@@ -22,6 +31,7 @@ ModulePattern ModulePattern::regular(const std::string& expression, const std::s
     fail("{}: has a regular expression of {} bytes, and the limit is {}", source, expression.size(),
          kMaxPatternBytes);
   }
+  ++compilation_count;
   try {
     // Without backtracking, no expression takes exponential time.
     const std::regex compiled(expression, std::regex::ECMAScript | std::regex_constants::__polynomial);

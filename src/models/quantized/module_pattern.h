@@ -19,6 +19,8 @@ class ModulePattern {
   static ModulePattern wildcards(std::string text);
   // It must match from the start of a name. Errors name `source`.
   static ModulePattern regular(const std::string& expression, const std::string& source);
+  // How often this process has called `regular`, which is slow.
+  static std::size_t compilations();
 
   [[nodiscard]] bool matches(const std::string& module) const { return matches_(module); }
 
