@@ -1,7 +1,5 @@
 #include "cpu/backend.h"
 
-#include <algorithm>
-
 #include "cpu/experts.h"
 #include "cpu/integer/product.h"
 #include "cpu/target.h"
@@ -89,8 +87,7 @@ class CpuExecutor final : public Executor {
   [[nodiscard]] bool is_slower_than_next(Method method, std::int64_t tokens) const {
     const std::int64_t most_rows = spec_->format == Format::int4 ? 6 : 2;
     return method.integer && method.target == Target::avx2 &&
-           tokens * spec_->top_k >
-               most_rows * std::max(total_experts(), spec_->first_expert + spec_->experts);
+           tokens * spec_->top_k > most_rows * routed_ids(spec_);
   }
 
   LayerSpec spec_;

@@ -163,12 +163,8 @@ std::size_t GpuExecutor::workspace_bytes(std::int64_t tokens) const {
   return arena.bytes();
 }
 
-int GpuExecutor::routed_ids() const {
-  return std::max(total_experts(), spec_->first_expert + spec_->experts);
-}
-
 double GpuExecutor::rows_per_expert(const Batch& batch) const {
-  return std::max(1.0, static_cast<double>(batch.tokens() * spec_->top_k) / routed_ids());
+  return std::max(1.0, static_cast<double>(batch.tokens() * spec_->top_k) / routed_ids(spec_));
 }
 
 void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Batch& batch, const Taps& taps,
@@ -196,7 +192,7 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
   }
   if (!sorts_itself && !taps.skips_combine && taps.half == Taps::Half::both &&
       takes_stripes(tactic, weights, batch)) {
-    const double rows = static_cast<double>(work.slots.count) * spec_->experts / routed_ids();
+    const double rows = static_cast<double>(work.slots.count) * spec_->experts / routed_ids(spec_);
     work.stripes = {stripe_columns(spec_, rows, device_info(device_index_).l2_bytes),
                     workspace.stripe_progress};
   }

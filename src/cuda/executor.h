@@ -91,8 +91,6 @@ class GpuExecutor : public Executor {
 
  protected:
   [[nodiscard]] const LayerSpec& spec() const { return spec_; }
-  // The ids that tokens choose among. If the plan was not told, they end with this shard's.
-  [[nodiscard]] int routed_ids() const;
   // The mean rows of an expert that has any, if tokens choose their experts evenly.
   [[nodiscard]] double rows_per_expert(const Batch& batch) const;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -42,7 +43,10 @@ class Executor {
 
   // PlanOptions::total_experts, from which a cost model can tell a shard's part of the tokens.
   void set_total_experts(int total) { total_experts_ = total; }
-  [[nodiscard]] int total_experts() const { return total_experts_; }
+  // The ids that tokens choose among. If the plan was not told, they end with this shard's.
+  [[nodiscard]] int routed_ids(const LayerSpec& spec) const {
+    return std::max(total_experts_, spec->first_expert + spec->experts);
+  }
 
  private:
   int total_experts_ = 0;

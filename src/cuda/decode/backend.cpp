@@ -110,7 +110,7 @@ class DecodeExecutor final : public GpuExecutor {
     const int matrices = spec()->activation.gated() ? 3 : 2;
     const double all_experts_us =
         1.0 * matrices * spec()->hidden * spec()->inter * spec()->experts * bits / 8 / kBytesPerUs;
-    const ExpertLoad load = expected_load(tokens, static_cast<double>(spec()->top_k) / routed_ids(),
+    const ExpertLoad load = expected_load(tokens, static_cast<double>(spec()->top_k) / routed_ids(spec()),
                                           tactic != kSplit ? 1 : split_.tile_rows(tokens));
     double slowdown = bits == 4 ? 1.09 : bits == 8 ? 1.05 : 1.03;
     double head_start_us = 2;
