@@ -80,12 +80,7 @@ std::vector<Format> quantized_formats() {
   return formats;
 }
 
-std::vector<cpu::Target> integer_targets_here() {
-  std::vector<cpu::Target> targets = cpu::all_targets();
-  std::erase_if(targets,
-                [](cpu::Target target) { return cpu::integer::why_unavailable(target).has_value(); });
-  return targets;
-}
+std::vector<cpu::Target> integer_targets_here() { return targets_here(cpu::integer::why_unavailable); }
 
 std::string fault_in_quantized_product(const QuantizedCase& setup) {
   FencedTensors tensors;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -26,11 +27,23 @@ inline constexpr int kQuads = kStep / 4;
 inline constexpr int kDigits = 3;
 // The most scales that a row has in a step.
 inline constexpr int kMaxBlocks = 4;
-// Biased exponents of a step's largest input. Between these, no unit or product leaves fp32's normal range.
-inline constexpr int kLeastExponent = 24;
-inline constexpr int kMostExponent = 200;
 
-constexpr float with_exponent(int biased) { return std::bit_cast<float>(biased << 23); }
+// The power of two that a step's integers count in, and what turns an input into an integer.
+struct StepUnit {
+  float unit;
+  float inverse;
+};
+
+// For integers of `bits` and a sign, from the biased exponent of the step's largest input.
+constexpr StepUnit unit_for(int largest, int bits) {
+  // Between these, no unit or product leaves fp32's normal range.
+  constexpr int kLeastExponent = 24;
+  constexpr int kMostExponent = 200;
+  const int exponent = std::clamp(largest, kLeastExponent, kMostExponent) + 1 - bits;
+  // Beside a huge input, infinity or NaN, every input but zero is left over.
+  const int inverse = largest > kMostExponent ? 0 : 254 - exponent;
+  return {std::bit_cast<float>(exponent << 23), std::bit_cast<float>(inverse << 23)};
+}
 
 // The input of a step that a bit of SplitStep::leftovers stands for.
 constexpr unsigned input_of(unsigned bit) { return (bit & 32) + bit % 16 * 2 + bit / 16 % 2; }
@@ -82,9 +95,8 @@ struct Tile {
   std::uintptr_t ahead;
 };
 
-// Fills the part of `split` and `unfinished` that a Tile takes for one of `tokens`.
-using SplitToken = void(const Levels& levels, const std::uint16_t* inputs, int steps, int token, int tokens,
-                        SplitStep* split, std::uint64_t* unfinished);
+// Splits kStep inputs of one token.
+using SplitInputs = void(const Levels& levels, const std::uint16_t* inputs, SplitStep& step);
 
 // Turns kRows rows of scales into columns, of which it writes up to a multiple of 16. Those of fp8_e4m3 come
 // out 256 times too small. The type uint8 stands for zero points.
@@ -95,14 +107,14 @@ using MultiplyTile = void(const Tile& tile, float* sums);
 
 // Digits have 8 bits.
 namespace avx512 {
-SplitToken split_token;
+SplitInputs split_step;
 ToColumns to_columns;
 MultiplyTile multiply_tile;
 }  // namespace avx512
 
 // Digits have 7 bits, since their products are summed in 16.
 namespace avx2 {
-SplitToken split_token;
+SplitInputs split_step;
 ToColumns to_columns;
 MultiplyTile multiply_tile;
 }  // namespace avx2

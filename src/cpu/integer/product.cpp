@@ -65,11 +65,15 @@ void Multiplier::split(const Levels& levels, const TokenRows& tokens, std::int64
     return;
   }
   static_assert(kMaxProductTokens <= 64);
-  const auto split_token = target_ == Target::avx512 ? avx512::split_token : avx2::split_token;
+  const auto split_step = target_ == Target::avx512 ? avx512::split_step : avx2::split_step;
   std::fill_n(unfinished_.data(), steps, 0);
   for (int token = 0; token < tokens.count; ++token) {
-    split_token(levels, static_cast<const std::uint16_t*>(tokens.rows[token]) + first_input, steps, token,
-                tokens.count, split_.data(), unfinished_.data());
+    const auto* inputs = static_cast<const std::uint16_t*>(tokens.rows[token]) + first_input;
+    for (int index = 0; index < steps; ++index) {
+      SplitStep& step = split_[index * tokens.count + token];
+      split_step(levels, inputs + index * kStep, step);
+      unfinished_[index] |= std::uint64_t{step.leftovers != 0} << token;
+    }
   }
   tokens_ = tokens;
   first_input_ = first_input;

@@ -1,7 +1,5 @@
 #ifdef __x86_64__
 
-#include <algorithm>
-
 #include "cpu/integer/avx2/vectors.h"
 #include "cpu/integer/kernels.h"
 
@@ -48,16 +46,16 @@ MOEKIT_AVX2_INLINE void store_corrections(const Levels& levels, const __m256i (&
                    _mm_mullo_epi32(four, _mm_set1_epi32(-levels.offset)));
 }
 
-MOEKIT_AVX2_INLINE void split_step(const Levels& levels, const std::uint16_t* inputs, SplitStep& step) {
+}  // namespace
+
+MOEKIT_AVX2 void split_step(const Levels& levels, const std::uint16_t* inputs, SplitStep& step) {
   __m256i pairs[kVectors];
   MOEKIT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
     pairs[vector] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(inputs) + vector);
   }
-  const int largest = largest_exponent(pairs);
-  const int unit_exponent = std::clamp(largest, kLeastExponent, kMostExponent) + 1 - kIntegerBits;
-  const __m256 unit = _mm256_set1_ps(with_exponent(unit_exponent));
-  // Beside a huge input, infinity or NaN, every input but zero is left over.
-  const __m256 inverse = _mm256_set1_ps(with_exponent(largest > kMostExponent ? 0 : 254 - unit_exponent));
+  const StepUnit shared = unit_for(largest_exponent(pairs), kIntegerBits);
+  const __m256 unit = _mm256_set1_ps(shared.unit);
+  const __m256 inverse = _mm256_set1_ps(shared.inverse);
   __m256i sums[kVectors] = {};
   std::uint64_t exact_inputs = 0;
   MOEKIT_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
@@ -77,18 +75,7 @@ MOEKIT_AVX2_INLINE void split_step(const Levels& levels, const std::uint16_t* in
   }
   store_corrections(levels, sums, step);
   step.leftovers = ~exact_inputs;
-  step.unit = with_exponent(unit_exponent) * levels.unit;
-}
-
-}  // namespace
-
-MOEKIT_AVX2 void split_token(const Levels& levels, const std::uint16_t* inputs, int steps, int token,
-                             int tokens, SplitStep* split, std::uint64_t* unfinished) {
-  for (int index = 0; index < steps; ++index) {
-    SplitStep& step = split[index * tokens + token];
-    split_step(levels, inputs + index * kStep, step);
-    unfinished[index] |= std::uint64_t{step.leftovers != 0} << token;
-  }
+  step.unit = shared.unit * levels.unit;
 }
 
 }  // namespace moekit::cpu::integer::avx2

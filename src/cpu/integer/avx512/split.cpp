@@ -1,7 +1,5 @@
 #ifdef __x86_64__
 
-#include <algorithm>
-
 #include "cpu/integer/avx512/vectors.h"
 #include "cpu/integer/kernels.h"
 
@@ -39,13 +37,13 @@ MOEKIT_VNNI_INLINE void store_corrections(const Levels& levels, const __m512i (&
                    _mm_mullo_epi32(four, _mm_set1_epi32(-levels.offset)));
 }
 
-MOEKIT_VNNI_INLINE void split_step(const Levels& levels, const std::uint16_t* inputs, SplitStep& step) {
+}  // namespace
+
+MOEKIT_VNNI void split_step(const Levels& levels, const std::uint16_t* inputs, SplitStep& step) {
   const __m512i pairs[] = {_mm512_loadu_si512(inputs), _mm512_loadu_si512(inputs + kStep / 2)};
-  const int largest = largest_exponent(pairs);
-  const int unit_exponent = std::clamp(largest, kLeastExponent, kMostExponent) + 1 - kIntegerBits;
-  const __m512 unit = _mm512_set1_ps(with_exponent(unit_exponent));
-  // Beside a huge input, infinity or NaN, every input but zero is left over.
-  const __m512 inverse = _mm512_set1_ps(with_exponent(largest > kMostExponent ? 0 : 254 - unit_exponent));
+  const StepUnit shared = unit_for(largest_exponent(pairs), kIntegerBits);
+  const __m512 unit = _mm512_set1_ps(shared.unit);
+  const __m512 inverse = _mm512_set1_ps(shared.inverse);
   // Adding this and flipping the same bits makes the two lower bytes signed.
   const __m512i borrow = _mm512_set1_epi32(0x8080);
   const __m512i order = _mm512_loadu_si512(kDigitOrder.data());
@@ -66,18 +64,7 @@ MOEKIT_VNNI_INLINE void split_step(const Levels& levels, const std::uint16_t* in
   }
   store_corrections(levels, sums, step);
   step.leftovers = ~exact_inputs;
-  step.unit = with_exponent(unit_exponent) * levels.unit;
-}
-
-}  // namespace
-
-MOEKIT_VNNI void split_token(const Levels& levels, const std::uint16_t* inputs, int steps, int token,
-                             int tokens, SplitStep* split, std::uint64_t* unfinished) {
-  for (int index = 0; index < steps; ++index) {
-    SplitStep& step = split[index * tokens + token];
-    split_step(levels, inputs + index * kStep, step);
-    unfinished[index] |= std::uint64_t{step.leftovers != 0} << token;
-  }
+  step.unit = shared.unit * levels.unit;
 }
 
 }  // namespace moekit::cpu::integer::avx512
