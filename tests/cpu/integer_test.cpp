@@ -170,7 +170,9 @@ TEST_P(CpuIntegers, WholeLayersAgreeWithTheReference) {
         setup.quantized.scale_type = tokens == 1 ? DType::fp16 : tokens == 9 ? DType::bf16 : DType::fp32;
       }
       LayerData data = LayerData::drawn(setup.in({format, InputFormat::plain}));
-      const Plan plan(data.spec(), data.device, {.max_tokens = tokens, .tactic = tactic});
+      // VNNI must be chosen unasked, whatever the layout and the tokens.
+      const Plan plan(data.spec(), data.device,
+                      {.max_tokens = tokens, .tactic = GetParam() == cpu::Target::avx512 ? "" : tactic});
       EXPECT_THAT(plan.tactic_for(data.weights(), data.batch()),
                   testing::AllOf(testing::StartsWith(tactic), testing::EndsWith(" as int8)")));
       EXPECT_EQ(fault_in_runs(plan, data, expected_of(data, 9)), "") << data.setup.describe();
