@@ -43,7 +43,7 @@ class Contender:
     engine: str
     prepare: Prepare
     weight_bytes: int
-    # The values that the first top_k experts' weights stand for, in fp32.
+    # The values that the first top_k experts' weights stand for, in fp32. Too large to keep for each format.
     values: Callable[[], list[Tensor]]
     # llama.cpp on the same values.
     rival: str | None = None
@@ -120,9 +120,9 @@ def format_contenders(
     def experts(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return moekit.fused_experts(x, stored[0], stored[1], ids, weights, transposed=transposed)
 
+    # A shape that moekit refuses fails here, before anything is timed.
     x, weights = shape.draw_batch(1)
     experts(x, torch.arange(shape.top_k)[None], weights)
-    print(f"{format} runs on {moekit.last_kernel()}", flush=True)
     ours = Contender("moekit", in_type(torch.bfloat16, experts), sum(part.nbytes for part in stored), values)
     contenders = {f"moekit {format}": ours}
     if ggml is None or format not in GGML_TYPES:

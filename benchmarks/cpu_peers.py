@@ -15,6 +15,7 @@ from statistics import geometric_mean, median
 import torch
 from torch import Tensor, nn
 
+import moekit
 from comparison.cells import BadInputError, check_zipf, sizes_of
 from comparison.workload import expert_chances
 from cpu_contenders import Contender, Shape, format_contenders, random_weights, transformers_contenders
@@ -36,6 +37,7 @@ ROUTINGS = 61
 COLUMNS = {
     "Tokens": 6,
     "Experts": 18,
+    "Kernel": 31,
     "ms": 8,
     "Over our bf16": 13,
     "Over transformers": 17,
@@ -89,15 +91,21 @@ def draw_routing(shape: Shape, tokens: int, zipf: float | None) -> Tensor:
     return torch.multinomial(expert_chances(shape.experts, zipf).expand(tokens, -1), shape.top_k)
 
 
-def row_error(contender: Contender, shape: Shape, expert_rows: int) -> float:
-    """The worst, with that many rows for each of the first top_k experts."""
-    x, weights = shape.draw_batch(expert_rows)
-    ids = torch.rand(expert_rows, shape.top_k).argsort()
+def row_error(contender: Contender, shape: Shape, routing: Tensor) -> float:
+    """The worst of as many rows as the busiest expert has, which go to the first top_k experts.
+
+    The batch keeps its other tokens, since its length picks the kernel.
+    """
+    checked = int(routing.flatten().bincount().max())
+    ids = torch.cat([torch.rand(checked, shape.top_k).argsort(), routing[checked:]])
+    x, weights = shape.draw_batch(len(ids))
+    y = contender.prepare(x, ids, weights)()
+    x, ids, weights, y = (tensor[:checked] for tensor in (x, ids, weights, y))
     gate_up, down = contender.values()
     gate, up = (x.float() @ gate_up.mT).chunk(2, dim=-1)
     rows = (nn.functional.silu(gate) * up) @ down.mT
     truth = torch.einsum("eth,te->th", rows, torch.zeros(ids.shape).scatter(1, ids, weights.float()))
-    return float(((contender.prepare(x, ids, weights)() - truth).norm(dim=1) / truth.norm(dim=1)).max())
+    return float(((y - truth).norm(dim=1) / truth.norm(dim=1)).max())
 
 
 def race(
@@ -137,7 +145,6 @@ def compare(
     """Prints a row for each contender. Returns bf16's speed over transformers, and whether all was right."""
     tokens = len(routings[0])
     touched = sum(len(ids.unique()) for ids in routings) / len(routings) / shape.experts
-    busiest = int(routings[0].flatten().bincount().max())
     flops = 2 * shape.expert_weights * shape.top_k * tokens
     times = race(contenders, shape, routings, seconds)
     best_peer = min(
@@ -145,12 +152,13 @@ def compare(
     )
     right = True
     for name, contender in contenders.items():
-        error = row_error(contender, shape, busiest)
+        error = row_error(contender, shape, routings[0])
         right &= error <= (ERROR_LIMIT if contender.engine == "moekit" else PEER_ERROR_LIMIT)
         print_row(
             [
                 str(tokens),
                 name,
+                str(moekit.last_kernel()) if contender.engine == "moekit" else "",
                 f"{times[name] * 1e3:.3f}",
                 f"{times['moekit bf16'] / times[name]:.2f}",
                 "" if best_peer is None else f"{best_peer / times[name]:.2f}",

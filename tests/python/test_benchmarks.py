@@ -197,6 +197,23 @@ def test_the_cpus_peers_are_timed_and_checked_on_any_shape(cpu_peers):
     assert errors[200, "eager fp32"] < 1e-5 < errors[200, "moekit int4_g32"] < 1e-2
 
 
+def test_the_cpus_comparison_names_and_checks_the_kernel_that_it_times(cpu_peers, monkeypatch):
+    right = moekit.fused_experts
+    kernels = {}
+
+    def recorded(x, *tensors, **options):
+        y = right(x, *tensors, **options)
+        kernels[len(x)] = moekit.last_kernel()
+        return y
+
+    monkeypatch.setattr(moekit, "fused_experts", recorded)
+    options = ["--shape", "16x2x128x128", "--tokens", 64, "--formats", "mxfp4", "--no-peers"]
+    code, printed = cpu_peers(*options)
+    assert code == 0, printed
+    assert set(kernels) == {1, 64}
+    assert printed.out.splitlines()[-1].split("|")[3].strip() == kernels[64]
+
+
 def test_a_wrong_output_fails_the_cpus_comparison(cpu_peers, monkeypatch):
     right = moekit.fused_experts
     monkeypatch.setattr(
