@@ -213,7 +213,7 @@ void GpuExecutor::run_tapped(int tactic, const ExpertWeights& weights, const Bat
                 .tile_rows = tile_rows,
                 .tile_step = tile_step,
                 .stripe_progress = work.stripes.progress},
-               workspace.sort.scratch, execution.stream, block_pass(tactic, work));
+               workspace.sort.scratch, execution.stream, sort_counters(), block_pass(tactic, work));
   }
   multiply(tactic, weights, work, execution.stream);
   if (taps.skips_combine || work.skips_second || combines(tactic)) return;

@@ -84,6 +84,8 @@ class GpuExecutor : public Executor {
   }
   // What the sort must do in place of the first pass, which `multiply` then leaves out.
   [[nodiscard]] virtual BlockPass block_pass(int /*tactic*/, const LayerGemms& /*work*/) const { return {}; }
+  // Optional: see sort_slots.
+  [[nodiscard]] virtual unsigned* sort_counters() const { return nullptr; }
   [[nodiscard]] virtual Tiling tiling(int tactic, const ExpertWeights& weights) const = 0;
   // With plain weights, the first GEMM may have no width. The second then runs alone, and may gather tokens.
   virtual void multiply(int tactic, const ExpertWeights& weights, const LayerGemms& work,

@@ -42,12 +42,15 @@ struct Slots {
     return stride == top_k ? slot : slot + token_of(slot) * (stride - top_k);
   }
 
-  // The place of the slot's id in `range`, or −1 if it lies outside.
+  // The place of an id in `range`, or −1 if it lies outside.
+  [[nodiscard]] static MOEKIT_HOST_DEVICE int place_of_id(IdRange range, std::int64_t id) {
+    return id >= range.first && id - range.first < range.count ? static_cast<int>(id - range.first) : -1;
+  }
+
   [[nodiscard]] MOEKIT_HOST_DEVICE int place_in(IdRange range, int slot) const {
     const std::int64_t index = index_of(slot, ids_stride);
-    const std::int64_t id = ids_type == DType::int64 ? static_cast<const std::int64_t*>(ids)[index]
-                                                     : static_cast<const std::int32_t*>(ids)[index];
-    return id >= range.first && id - range.first < range.count ? static_cast<int>(id - range.first) : -1;
+    return place_of_id(range, ids_type == DType::int64 ? static_cast<const std::int64_t*>(ids)[index]
+                                                       : static_cast<const std::int32_t*>(ids)[index]);
   }
 
   [[nodiscard]] MOEKIT_HOST_DEVICE int expert_of(int slot) const { return place_in(experts, slot); }

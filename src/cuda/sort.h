@@ -41,10 +41,12 @@ struct SortWorkspace {
   }
 };
 
-// A stable counting sort on the current GPU. The pass shares its launch, or follows if it needs the
-// positions.
+inline constexpr int kSortCounters = 2;
+
+// A stable counting sort on the current GPU. A long one takes two launches, unless it is given kSortCounters
+// zeroed counters, which it leaves so. The pass shares its launch, or follows if it needs the positions.
 void sort_slots(const Slots& slots, const SortOutputs& outputs, int* scratch, void* stream,
-                const BlockPass& pass = {});
+                unsigned* counters = nullptr, const BlockPass& pass = {});
 
 std::size_t sort_workspace_bytes(int experts, std::int64_t slots);
 void sort_by_expert(int device_index, IdRange experts, const SortTensors& tensors,

@@ -95,6 +95,33 @@ TEST_P(Graphs, LayersFollowEachOtherWithoutAPause) {
   }
 }
 
+// A long sort's blocks meet at the plan's counters, which each call must leave ready for one of any length.
+TEST_P(Graphs, LongSortsOfOtherLengthsFollowEachOther) {
+  constexpr int kMostTokens = 9000;
+  std::deque<std::pair<LayerData, Expected>> calls;
+  for (const int tokens : {1537, kMostTokens, 300, 2500}) {
+    const LayerData inputs =
+        LayerData::drawn({.layer = {.experts = 40, .top_k = 4, .hidden = 32, .inter = 16},
+                          .tokens = tokens,
+                          .routes = Routes::scattered});
+    calls.emplace_back(inputs.copy_on(device()), expected_of(inputs));
+  }
+  const auto judge = [&](const Plan& plan) {
+    const Region workspace(device(), plan.workspace_bytes());
+    const auto replay = capture_graph([&](void* stream) {
+      for (const auto& [data, expected] : calls)
+        plan.run(data.weights(), data.batch(), {.workspace = workspace.data(), .stream = stream});
+    });
+    replay();
+    for (auto& [data, expected] : calls) data.reset_output(kNanPoison);
+    replay();
+    std::string faults;
+    for (const auto& [data, expected] : calls) faults += fault_in_output(data, expected);
+    return faults;
+  };
+  judge_tactics(calls.front().first, judge, kMostTokens);
+}
+
 TEST_P(Graphs, OutliveALongerCall) {
   constexpr LayerFields kLayer{.experts = 8, .top_k = 2, .hidden = 64, .inter = 32};
   const LayerData inputs = LayerData::drawn({.layer = kLayer, .tokens = 4});

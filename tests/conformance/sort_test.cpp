@@ -43,10 +43,16 @@ testing::AssertionResult holds(const Tensor& tensor, const std::vector<double>& 
 
 class Sort : public DeviceTest {
  protected:
-  static void check(LayerCase setup) {
+  // Every third id is moved by `shift`.
+  static void check(LayerCase setup, double shift = 0) {
     setup.layer.hidden = setup.layer.inter = 1;
     SCOPED_TRACE(setup.describe());
-    const Tensor ids = LayerData::drawn(setup).topk_ids.copy_on(device());
+    Tensor ids = LayerData::drawn(setup).topk_ids.copy_on(device());
+    if (shift != 0) {
+      std::vector<double> values = ids.values();
+      for (std::size_t slot = 0; slot < values.size(); slot += 3) values[slot] += shift;
+      ids.assign(values);
+    }
     const IdRange experts{setup.layer.first_expert, setup.layer.experts};
     const Sorted expected = plainly_sorted(ids.values(), experts);
     const std::int64_t count = ids.view.elements();
@@ -104,6 +110,13 @@ TEST_P(Sort, SmallShardsWithWideStridedIds) {
            .batch_spacing = Spacing::misaligned,
            .id_type = DType::int64,
            .fence = Fence::allocation});
+  }
+}
+
+TEST_P(Sort, WideIdsDoNotWrapAt32Bits) {
+  for (const int tokens : {5, 700, 3000}) {
+    for (const double shift : {0x1p32, -0x1p32, 0x1p31})
+      check({.layer = {.experts = 12, .top_k = 6}, .tokens = tokens, .id_type = DType::int64}, shift);
   }
 }
 

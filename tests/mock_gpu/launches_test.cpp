@@ -135,6 +135,22 @@ TEST(Launches, OfTrainingAreWithinTheirCardsLimits) {
   });
 }
 
+// Each costs the host 3 to 4 µs.
+TEST(Launches, AreAtMostThreeForALongBatchOfThinExperts) {
+  const LayerCase setup{.layer = {.experts = 128, .top_k = 8, .hidden = 2048, .inter = 768},
+                        .tokens = 4096,
+                        .fence = Fence::allocation};
+  for (const LayerCase& call : {setup, setup.in({Format::fp8, InputFormat::fp8_block}),
+                                setup.in({Format::mxfp4, InputFormat::plain})}) {
+    const LayerData data(call, Device::cuda(kH100));
+    const Plan plan(data.spec(), data.device, {.max_tokens = call.tokens});
+    const Buffer workspace(data.device, plan.workspace_bytes());
+    take_calls();
+    plan.run(data.weights(), data.batch(), {.workspace = workspace.data()});
+    EXPECT_LE(take_calls().launches.size(), 3) << call.describe();
+  }
+}
+
 TEST(Launches, NeedNoEarlierCallOnTheirThread) {
   const LayerData data({.layer = {.experts = 8, .top_k = 2, .hidden = 256, .inter = 128}, .tokens = 4},
                        Device::cuda(kH100));

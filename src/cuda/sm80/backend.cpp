@@ -3,6 +3,7 @@
 #include "cuda/executor.h"
 #include "cuda/runtime.h"
 #include "cuda/sm80/gemm.h"
+#include "cuda/sort.h"
 
 namespace moekit::cuda {
 namespace {
@@ -12,6 +13,8 @@ constexpr int kSplit = 0;
 constexpr sm80::Shape kSplitShape = sm80::kShapes[sm80::kNarrow];
 // Of sorted rows times weight tiles times parts. There are no more tiles than that.
 constexpr int kMostPassedRows = 1024;
+// A count of arrivals for each, and then the sums.
+constexpr std::size_t kSplitWords = std::size_t{kMostPassedRows} * (1 + kSplitShape.weight_rows);
 
 int shape_of(int tactic) { return tactic == kSplit ? sm80::kNarrow : tactic - 1; }
 
@@ -20,7 +23,7 @@ class Sm80Executor final : public GpuExecutor {
   Sm80Executor(const LayerSpec& spec, Device device, std::int64_t chunk_tokens)
       : GpuExecutor(spec, device, chunk_tokens),
         multiprocessors_(device_info(device.index).multiprocessors),
-        split_memory_(device.index, std::size_t{kMostPassedRows} * (1 + kSplitShape.weight_rows)) {}
+        memory_(device.index, kSplitWords + kSortCounters) {}
 
   [[nodiscard]] Refusal refusal(int /*tactic*/, const ExpertWeights& weights,
                                 const Batch& batch) const override {
@@ -41,6 +44,7 @@ class Sm80Executor final : public GpuExecutor {
 
  private:
   [[nodiscard]] bool has_taps() const override { return true; }
+  [[nodiscard]] unsigned* sort_counters() const override { return memory_.data() + kSplitWords; }
   [[nodiscard]] Tiling tiling(int tactic, const ExpertWeights& /*weights*/) const override {
     const int rows = sm80::kShapes.at(shape_of(tactic)).tokens;
     return {rows, rows == kTileRowStep ? kSlotsSortedInBlock : 0};
@@ -51,8 +55,8 @@ class Sm80Executor final : public GpuExecutor {
     launch_in_turn(work, stream, [&](BlockGemm one) {
       if (tactic == kSplit) {
         one.split = {.parts = parts_for(one.gemm, work.slots.count),
-                     .arrivals = split_memory_.data(),
-                     .sums = reinterpret_cast<float*>(split_memory_.data() + kMostPassedRows)};
+                     .arrivals = memory_.data(),
+                     .sums = reinterpret_cast<float*>(memory_.data() + kMostPassedRows)};
       }
       multiply_one(shape_of(tactic), one, stream);
     });
@@ -72,7 +76,7 @@ class Sm80Executor final : public GpuExecutor {
   }
 
   int multiprocessors_;
-  Counters split_memory_;
+  Counters memory_;
 };
 
 class Sm80Backend final : public Backend {

@@ -8,6 +8,7 @@
 #include "cuda/runtime.h"
 #include "cuda/sm90/fp8_cores.h"
 #include "cuda/sm90/layer_launch.h"
+#include "cuda/sort.h"
 #include "layer/input_scale.h"
 
 namespace moekit::cuda {
@@ -64,7 +65,8 @@ class Sm90Executor final : public GpuExecutor {
   Sm90Executor(const LayerSpec& spec, Device device, std::int64_t chunk_tokens)
       : GpuExecutor(spec, device, chunk_tokens),
         multiprocessors_(device_info(device.index).multiprocessors),
-        counters_(device.index, counters_needed(spec->experts, chunk_tokens * spec->top_k)) {}
+        kernel_counters_(counters_needed(spec->experts, chunk_tokens * spec->top_k)),
+        counters_(device.index, kernel_counters_ + kSortCounters) {}
 
   [[nodiscard]] Refusal refusal(int tactic, const ExpertWeights& weights, const Batch& batch) const override {
     if (const Refusal reason = tensor_core_refusal(spec(), weights, batch)) return reason;
@@ -115,6 +117,7 @@ class Sm90Executor final : public GpuExecutor {
   [[nodiscard]] BlockPass block_pass(int tactic, const LayerGemms& work) const override {
     return tactic >= kFused ? fused_first_pass(work) : BlockPass{};
   }
+  [[nodiscard]] unsigned* sort_counters() const override { return counters_.data() + kernel_counters_; }
   [[nodiscard]] Tiling tiling(int tactic, const ExpertWeights& weights) const override {
     const Family family = family_for(tactic, weights);
     const Shape shape = shape_of(family, tactic);
@@ -135,6 +138,7 @@ class Sm90Executor final : public GpuExecutor {
   }
 
   int multiprocessors_;
+  std::size_t kernel_counters_;
   Counters counters_;
 };
 

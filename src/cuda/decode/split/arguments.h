@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "cuda/decode/fast_divisor.h"
 #include "cuda/decode/weight_maps.h"
+#include "cuda/fast_divisor.h"
 #include "cuda/input_pass.h"
 #include "cuda/token_tiles.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/decode/fast_divisor.h"
 #include "cuda/decode/weight_maps.h"
+#include "cuda/fast_divisor.h"
 #include "cuda/packed_layout.h"
 
 namespace moekit::cuda::decode::strand {

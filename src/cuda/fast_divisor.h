@@ -5,7 +5,7 @@
 
 #include "layer/integer.h"
 
-namespace moekit::cuda::decode {
+namespace moekit::cuda {
 
 // Divides numbers under 2^31 by a multiplication.
 class FastDivisor {
@@ -27,4 +27,4 @@ class FastDivisor {
   unsigned factor_ = 1U << 31;
 };
 
-}  // namespace moekit::cuda::decode
+}  // namespace moekit::cuda
