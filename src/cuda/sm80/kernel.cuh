@@ -15,7 +15,7 @@ namespace moekit::cuda::sm80 {
 
 // The sizes of one kernel. `Operands` has the 16-bit type, the weights' bits and layout, and a function
 // multiply<Tile> that makes a warp's sums.
-template <typename Operands, int kTactic>
+template <typename Operands, int kTactic, bool kWithSplit = false>
 struct Tile : Operands {
   static constexpr bool kQuantized = Operands::kBits < 16;
   static constexpr int kRows = kShapes[kTactic].weight_rows;
@@ -23,7 +23,8 @@ struct Tile : Operands {
   static constexpr int kTokenWarps = kQuantized ? 1 : kShapes[kTactic].token_warps;
   static constexpr int kStageDepth = kShapes[kTactic].stage_depth(kQuantized);
   static constexpr int kSlabs = kStageDepth / kSlabDepth;
-  static constexpr bool kSplits = kTactic == kNarrow;
+  // A kernel of its own, since merely testing for a DepthSplit costs short blocks 2%.
+  static constexpr bool kSplits = kWithSplit;
 
   // On a multiprocessor. Narrow tiles of a short depth gain more from a fourth than from more registers.
   static constexpr int kLeastBlocks = kQuantized && kTokens == 16 ? 4 : 2;
@@ -126,7 +127,7 @@ __device__ void store(const BlockGemm& work, const TileRows& rows, int weight_ti
     staged[token * Staged::kStride + (Tile::kTransposed ? Staged::column_of(gemm, row) : row)] = sum;
   });
   __syncthreads();
-  if (Tile::parts_of(work) > 1 && !add_parts<Tile::kRows>(work, rows.tile, weight_tile, staged)) return;
+  if (Tile::kSplits && !add_parts<Tile::kRows>(work, rows.tile, weight_tile, staged)) return;
   if (finishes_plainly<T>(gemm)) {
     if (gemm.activation.gated()) return finish_plainly<Tile, true>(gemm, rows.tile, weight_tile, staged);
     return finish_plainly<Tile, false>(gemm, rows.tile, weight_tile, staged);
@@ -150,9 +151,10 @@ template <typename Tile>
 __global__ void __launch_bounds__(kThreads, Tile::kLeastBlocks)
     mma_kernel(const __grid_constant__ BlockGemm work) {
   extern __shared__ __align__(128) unsigned char shared[];
-  wait_for_previous_kernel();
   const Gemm& gemm = work.gemm;
   const unsigned parts = Tile::parts_of(work);
+  const Steps steps = steps_of_part(ceil_div(gemm.depth, Tile::kStageDepth), blockIdx.x % parts, parts);
+  wait_for_previous_kernel();
   TokenTiles tiles = work.tiles;
   if constexpr (Tile::kTokens == kTileRowStep) {
     __shared__ SortOfFewSlots sort;
@@ -162,7 +164,6 @@ __global__ void __launch_bounds__(kThreads, Tile::kLeastBlocks)
   if (tile.tokens.rows == 0) return;
   const TileRows rows{work.slots, tiles.slots, tile.tokens};
   typename Tile::Sums sums = {};
-  const Steps steps = steps_of_part(ceil_div(gemm.depth, Tile::kStageDepth), blockIdx.x % parts, parts);
   Tile::template multiply<Tile>(gemm, rows, tile.weight_tile, steps, shared, sums);
   wait_for_copies<0>();
   __syncthreads();
@@ -179,6 +180,7 @@ void launch_tiles(const BlockGemm& work, void* stream) {
 
 template <typename Operands>
 void launch_tactic(int tactic, const BlockGemm& work, void* stream) {
+  if (work.split.parts > 1) return launch_tiles<Tile<Operands, kNarrow, true>>(work, stream);
   constexpr std::array kLaunchers = {launch_tiles<Tile<Operands, kNarrow>>,
                                      launch_tiles<Tile<Operands, kMedium>>,
                                      launch_tiles<Tile<Operands, kWide>>};

@@ -17,16 +17,16 @@ class ExpandingMultiplier {
       : tokens_(tile.rows), scales_(gemm, tile.expert, weight_tile, first_input) {}
 
   __device__ void add_stage(const Gemm& gemm, const unsigned char* stage, typename Tile::Sums& sums) {
-    if constexpr (Codec::kScaling != Scaling::folded) {
-      if (scales_.fine()) return add_spans<true, Scales::of_rows>(stage, sums);
-    }
-    if constexpr (Codec::kScaling != Scaling::inline_blocks) {
-      if (scales_last(gemm)) return add_spans<false, Scales::none>(stage, sums);
-      // Only to save instructions: the bits are the same.
-      if constexpr (std::is_same_v<Codec, E4m3<T>> && Tile::kTokenGroups > 4) {
-        if (warp_shares_scales(gemm)) return add_spans<false, Scales::of_warp>(stage, sums);
+    if constexpr (Codec::kScaling == Scaling::exponents) {
+      add_spans<true, Scales::none>(stage, sums);
+    } else {
+      if constexpr (Codec::kScaling != Scaling::folded) {
+        if (scales_.fine()) return add_scaled_spans<true>(gemm, stage, sums);
       }
-      add_spans<false, Scales::of_rows>(stage, sums);
+      if constexpr (Codec::kScaling != Scaling::inline_blocks) {
+        if (scales_last(gemm)) return add_spans<false, Scales::none>(stage, sums);
+        add_scaled_spans<false>(gemm, stage, sums);
+      }
     }
   }
 
@@ -41,8 +41,8 @@ class ExpandingMultiplier {
  private:
   static constexpr int kGroups = Tile::kRowGroups;
   using T = typename Codec::Type;
-  // Which weight scales go on the products, along with the tokens'.
-  enum class Scales : std::uint8_t { none, of_warp, of_rows };
+  // Which scales go on the products.
+  enum class Scales : std::uint8_t { none, of_rows, of_warp_and_tokens, of_rows_and_tokens };
 
   static __device__ bool warp_shares_scales(const Gemm& gemm) {
     const ScaleGrid& first = gemm.matrices_of_half(0).grid;
@@ -53,6 +53,18 @@ class ExpandingMultiplier {
   // Scales that never change along a row can wait for the end.
   [[nodiscard]] __device__ bool scales_last(const Gemm& gemm) const {
     return scales_.whole_rows() && gemm.input_scales_per_row <= 1;
+  }
+
+  // The special cases only save instructions: the bits are the same.
+  template <bool kFine>
+  __device__ void add_scaled_spans(const Gemm& gemm, const unsigned char* stage, typename Tile::Sums& sums) {
+    if constexpr (Codec::kScaling != Scaling::folded && Tile::kTokenGroups > 1) {
+      if (gemm.input_scales == nullptr) return add_spans<kFine, Scales::of_rows>(stage, sums);
+    }
+    if constexpr (!kFine && std::is_same_v<Codec, E4m3<T>> && Tile::kTokenGroups > 4) {
+      if (warp_shares_scales(gemm)) return add_spans<false, Scales::of_warp_and_tokens>(stage, sums);
+    }
+    add_spans<kFine, Scales::of_rows_and_tokens>(stage, sums);
   }
 
   template <bool kFine, Scales kScales>
@@ -84,7 +96,7 @@ class ExpandingMultiplier {
       }
 #pragma unroll
       for (int upper = 0; upper < 2 && kScaled; ++upper) {
-        const bool repeats = kScales == Scales::of_warp && group + upper > 0;
+        const bool repeats = kScales == Scales::of_warp_and_tokens && group + upper > 0;
         row_scales[group][upper] = repeats ? row_scales[0][0] : scales_.scale(codec, span, group, upper);
       }
     }
@@ -108,7 +120,12 @@ class ExpandingMultiplier {
                                 tokens);
         }
       }
-      if constexpr (kScaled) {
+      if constexpr (kScales == Scales::of_rows) {
+        for_each_sum(products, [&](float product, int group, int upper, int i) {
+          float& sum = sums[group][8 * index + i];
+          sum = fmaf(product, row_scales[group][upper], sum);
+        });
+      } else if constexpr (kScaled) {
         const float2 pairs[] = {scales_of_tokens(token_scales, 2 * index),
                                 scales_of_tokens(token_scales, 2 * index + 1)};
         for_each_sum(products, [&](float product, int group, int upper, int i) {
@@ -186,6 +203,8 @@ void launch_format(int tactic, const BlockGemm& work, void* stream) {
 
 void multiply_quantized(int tactic, const BlockGemm& work, void* stream) {
   if (work.gemm.input_type == DType::fp16) return launch_format<__half>(tactic, work, stream);
+  if (work.gemm.format == Format::mxfp8 && work.gemm.input_scales_per_row <= 1)
+    return launch_tactic<Expanding<FoldedMxfp8>>(tactic, work, stream);
   launch_format<__nv_bfloat16>(tactic, work, stream);
 }
 

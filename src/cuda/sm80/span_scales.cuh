@@ -9,6 +9,13 @@ namespace moekit::cuda::sm80 {
 template <bool kFine>
 inline constexpr int kSpanDepth = kFine ? 32 : kInputBlock;
 
+// The weight row whose scales a lane fetches.
+template <typename Tile>
+__device__ ThreadRows<1> own_row(const Gemm& gemm, int weight_tile) {
+  return {gemm, weight_tile, Tile::kRows / 2,
+          [](int /*group*/) { return Tile::first_row(own_group<Tile::kRowGroups>()); }};
+}
+
 // The scales and zero points of a thread's weight rows, for one stage after another. This one is for codecs
 // that bring their own.
 template <typename Codec, typename Tile>
@@ -34,8 +41,7 @@ requires(Codec::kScaling == Scaling::groups) class SpanScales<Codec, Tile> {
  public:
   __device__ SpanScales(const Gemm& gemm, int expert, int weight_tile, int first_input)
       : gemm_(gemm), fetched_(first_input) {
-    const ThreadRows<1> row(gemm, weight_tile, Tile::kRows / 2,
-                            [](int /*group*/) { return Tile::first_row(own_group<Tile::kRowGroups>()); });
+    const ThreadRows<1> row = own_row<Tile>(gemm, weight_tile);
     const ScaleGrid& grid = gemm.up.grid;
     const Matrices& matrices = *row.matrices[0];
     const std::int64_t first = row.first_scale(gemm, expert, 0, own_upper());
@@ -130,6 +136,53 @@ requires(Codec::kScaling == Scaling::groups) class SpanScales<Codec, Tile> {
   std::uint32_t next_terms_[kSpans<true>] = {};
   float own_scales_[kSpans<true>] = {};
   std::uint32_t terms_[kSpans<true>] = {};
+};
+
+// Powers of two that go into the weights. They too are fetched a stage ahead.
+template <typename Codec, typename Tile>
+requires(Codec::kScaling == Scaling::exponents) class SpanScales<Codec, Tile> {
+ public:
+  __device__ SpanScales(const Gemm& gemm, int expert, int weight_tile, int first_input)
+      : next_span_(first_input / kSpanDepth<true>), last_span_((gemm.depth - 1) / kSpanDepth<true>) {
+    const ThreadRows<1> row = own_row<Tile>(gemm, weight_tile);
+    const Strided& scales = row.matrices[0]->scales;
+    exponents_ =
+        static_cast<const std::uint8_t*>(scales.data) + row.first_scale(gemm, expert, 0, own_upper());
+    stride_ = static_cast<std::uint32_t>(scales.column_stride);
+    fetch();
+  }
+
+  [[nodiscard]] __device__ bool whole_rows() const { return true; }
+  template <bool kFine>
+  __device__ void enter_stage() {
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) terms_[span] = Codec::factors_of(both_halves(next_[span]));
+    fetch();
+  }
+  [[nodiscard]] __device__ std::uint32_t term(int span, int group, int upper) const {
+    return of_row(terms_[span], group, upper);
+  }
+  [[nodiscard]] __device__ float scale(const Codec& /*codec*/, int /*span*/, int /*group*/,
+                                       int /*upper*/) const {
+    return 1;
+  }
+  __device__ void scale_whole_rows(typename Tile::Sums& /*sums*/) const {}
+
+ private:
+  static constexpr int kSpans = Tile::kStageDepth / kSpanDepth<true>;
+
+  __device__ void fetch() {
+#pragma unroll
+    for (std::uint32_t& exponent : next_)
+      exponent = __ldg(exponents_ + min(next_span_++, last_span_) * stride_);
+  }
+
+  const std::uint8_t* exponents_;
+  std::uint32_t stride_;
+  int next_span_;
+  int last_span_;
+  std::uint32_t next_[kSpans] = {};
+  std::uint32_t terms_[kSpans] = {};
 };
 
 }  // namespace moekit::cuda::sm80
