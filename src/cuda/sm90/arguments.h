@@ -31,6 +31,8 @@ struct KernelArguments {
   std::array<int, 2> weight_tiles{};
   Slots slots{};
   TokenTiles tiles{};
+  // Whether the experts are narrower than kWideExpert.
+  bool thin = false;
   int band = 0;
   // If not 0, GEMM 2 takes turns with GEMM 1, this many token tiles behind it: a multiple of the band.
   int lag = 0;

@@ -61,6 +61,7 @@ void extend(const Shape& shape, const Extension& extension, int index, KernelArg
 void choose_order(const Shape& shape, int clusters, KernelArguments& arguments) {
   const auto& [first, second] = arguments.gemms;
   const bool thin = (first.width > 0 ? first.width : std::min(second.width, second.depth)) < kWideExpert;
+  arguments.thin = thin;
   // A thin expert's pieces all run at once, so a band would only part the tiles that share its weights.
   arguments.band = shape.band;
   if (thin && shape.take_turns) arguments.band = 1;

@@ -1,122 +1,10 @@
 #pragma once
 
-#include "cuda/packed_layout.h"
 #include "cuda/sm90/extension_loader.cuh"
 #include "cuda/sm90/schedule.cuh"
-#include "cuda/sm90/tma.cuh"
+#include "cuda/sm90/weight_source.cuh"
 
 namespace moekit::cuda::sm90 {
-
-// 16- and 8-bit weights: a TMA box for each line of each half tile.
-template <typename Tile>
-class BoxSource {
- public:
-  __device__ BoxSource(const KernelArguments& arguments, const Work& work)
-      : maps_(arguments.maps[work.gemm].data()), expert_(work.tokens.expert) {
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      first_rows_[half] = arguments.gemms[work.gemm].first_row_of_half(
-          work.part * Tile::kSharers + first_consumer() + half / 2, half % 2, kHalfRows);
-    }
-  }
-
-  __device__ void load(int step, std::uint32_t destination, Barrier& full, std::uint64_t policy) const {
-    full.arrive_expecting(Tile::kWeightBytes);
-#pragma unroll
-    for (int box = 0; box < kHalves * kLines; ++box) {
-      const int half = box / kLines;
-      const int line = box % kLines;
-      const int3 corner = corner_of(step, box);
-      const int row = line * Tile::kRows + first_consumer() * Tile::kConsumerRows + half * kHalfRows;
-      if constexpr (Tile::kPaired) {
-        load_box_for_both(destination + row * kLineBytes, maps_[half % 2], corner, full, policy);
-      } else {
-        load_box(destination + row * kLineBytes, maps_[half % 2], corner, full, policy);
-      }
-    }
-  }
-
-  __device__ void read_from(const std::array<CUtensorMap, 2>& maps) { maps_ = maps.data(); }
-
-  __device__ void prefetch(int step) const {
-#pragma unroll
-    for (int box = 0; box < kHalves * kLines; ++box)
-      prefetch_box(maps_[box / kLines % 2], corner_of(step, box));
-  }
-
- private:
-  [[nodiscard]] __device__ int3 corner_of(int step, int box) const {
-    const int row = first_rows_[box / kLines];
-    const int input = step * Tile::kStageDepth + box % kLines * kLineDepth;
-    return Tile::kTransposed ? int3{row, input, expert_} : int3{input, row, expert_};
-  }
-
-  static constexpr int kHalfRows = Tile::kConsumerRows / 2;
-  static constexpr int kHalves = 2 * Tile::kSharers / Tile::kCluster;
-  static constexpr int kLineDepth = kLineBytes * 8 / Tile::kBits;
-  static constexpr int kLines = Tile::kStageDepth / kLineDepth;
-
-  // Each block of a pair loads one consumer's weights.
-  static __device__ int first_consumer() { return Tile::kPaired ? cluster_rank() : 0; }
-
-  const CUtensorMap* maps_;
-  int expert_;
-  int first_rows_[kHalves];
-};
-
-// 4-bit weights: one plain copy for the records of each 32 rows.
-template <typename Tile>
-class RecordSource {
- public:
-  __device__ RecordSource(const KernelArguments& arguments, const Work& work) {
-    const Gemm& gemm = arguments.gemms[work.gemm];
-    row_bytes_ = ceil_div(gemm.depth, kRecordDepth) * Tile::kRecordBytes;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Matrices& matrices = gemm.matrices_of_half(half);
-      matrices_[half] =
-          static_cast<const unsigned char*>(matrices.weight) + work.tokens.expert * matrices.expert_stride;
-    }
-    // Rows past the edge, which are never stored, repeat the last ones.
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const int half = run / Tile::kBlocks;
-      const int first_row =
-          gemm.first_row_of_half(work.part * Tile::kSharers + half / 2, half % 2, Tile::kConsumerRows / 2);
-      record_rows_[run] = min(first_row / kRecordRows + run % Tile::kBlocks, (gemm.width - 1) / kRecordRows);
-    }
-  }
-
-  __device__ void load(int step, std::uint32_t destination, Barrier& full, std::uint64_t policy) const {
-    full.arrive_expecting(kRuns * bytes_of(step));
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      load_bytes(destination + run * kRunBytes, address_of(step, run), bytes_of(step), full, policy);
-  }
-
-  __device__ void prefetch(int step) const {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) prefetch_bytes(address_of(step, run), bytes_of(step));
-  }
-
- private:
-  [[nodiscard]] __device__ int bytes_of(int step) const {
-    return min(kRunBytes, static_cast<int>(row_bytes_) - step * kRunBytes);
-  }
-  [[nodiscard]] __device__ const void* address_of(int step, int run) const {
-    return row_address(matrices_[run / Tile::kBlocks % 2] + step * kRunBytes, record_rows_[run], row_bytes_);
-  }
-
-  static constexpr int kRunBytes = Tile::kSlabs * Tile::kRecordBytes;
-  static constexpr int kRuns = Tile::kRows / kRecordRows;
-
-  const unsigned char* matrices_[2];
-  std::uint32_t record_rows_[kRuns];
-  std::uint32_t row_bytes_;
-};
-
-template <typename Tile>
-using WeightSource = std::conditional_t<Tile::kBits == 4, RecordSource<Tile>, BoxSource<Tile>>;
 
 // The blocks share their ring, so the first is never a lap of the queue ahead.
 template <typename Tile>
@@ -130,6 +18,39 @@ __device__ unsigned share_ticket(SharedState<Tile>& shared, const RingCursor<kQu
   sent.arrive_expecting(sizeof(ticket));
   sent.wait(place.parity);
   return shared.tickets[place.slot];
+}
+
+// Memory is up to 4% faster if asked for two adjacent lines of a row at once. So where a stage has one line
+// and memory limits the piece, two stages are loaded together. That shortens the ring, which pairs of blocks
+// cannot afford, so they ask L2 for the second line.
+template <typename Tile, typename TakeStage>
+__device__ void load_piece(const KernelArguments& arguments, const Work& work, int steps,
+                           TakeStage take_stage) {
+  constexpr bool kTakesTwoLines = Tile::kStageDepth * Tile::kBits == 8 * kLineBytes && Tile::kBits > 4 &&
+                                  !Tile::kTransposed && Tile::kStages >= 4;
+  constexpr int kMostRows = Tile::kBulk ? 64 : 96;
+  const bool read_once = work.tokens.rows == work.tokens.expert_rows;
+  const bool memory_limits = read_once && (Tile::kPaired ? arguments.thin : work.tokens.rows <= kMostRows);
+  const std::uint64_t policy = read_once ? evict_first_policy() : evict_normal_policy();
+  WeightSource<Tile> source(arguments, work);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const EmptyStage stage = take_stage(step);
+    const int own_step = step - extension_steps<Tile>(arguments);
+    if constexpr (Tile::kFamily == Family::dense)
+      source.read_from(own_step < 0 ? arguments.extension.maps : arguments.maps[work.gemm]);
+    if constexpr (kTakesTwoLines) {
+      if (memory_limits && own_step >= 0 && own_step % 2 == 0 && step + 1 < steps) {
+        if constexpr (Tile::kPaired) {
+          source.load_and_prefetch_next(own_step, stage, policy);
+        } else {
+          source.load_with_next(own_step, stage, take_stage(++step), policy);
+        }
+        continue;
+      }
+    }
+    source.load(own_step < 0 ? step : own_step, stage, policy);
+  }
 }
 
 // One thread claims work, announces it, and streams its weights. It never waits for a GEMM's input, so
@@ -156,20 +77,14 @@ __device__ void load_weights(const KernelArguments& arguments, const TokenTiles&
       continue;
     }
 
-    WeightSource<Tile> source(arguments, work);
-    const std::uint64_t policy =
-        work.tokens.rows == work.tokens.expert_rows ? evict_first_policy() : evict_normal_policy();
     const int steps = Tile::stages_of(arguments.gemms[work.gemm]);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, stage.advance()) {
+    load_piece<Tile>(arguments, work, steps, [&](int step) {
       shared.stage_empty[stage.slot].wait(stage.parity ^ 1);
       if (step == max(steps - kClaimAheadStages, 0)) ticket = schedule.claim();
-      const int own_step = step - extension_steps<Tile>(arguments);
-      if constexpr (Tile::kFamily == Family::dense)
-        source.read_from(own_step < 0 ? arguments.extension.maps : arguments.maps[work.gemm]);
-      source.load(own_step < 0 ? step : own_step, shared.weights_address(stage.slot),
-                  shared.stage_full[stage.slot], policy);
-    }
+      const EmptyStage empty{shared.weights_address(stage.slot), shared.stage_full[stage.slot]};
+      stage.advance();
+      return empty;
+    });
   }
 }
 
