@@ -66,12 +66,10 @@ void ExpertsCall::describe(const ExpertsOptions& options) {
 void ExpertsCall::run() const {
   CachedPlan& chosen = on_behalf_of(
       kFusedExperts, [&] { return std::ref(plan_to_run(*cached, stream, weights, batch, chunk_tokens)); });
-  // The allocator reuses this on the same stream only, and keeps it for a graph that is being captured.
-  const Array workspace = empty_bytes(y, chosen.plan.workspace_bytes(batch.tokens()));
+  const Workspace workspace(y, chosen.plan.workspace_bytes(batch.tokens()), stream);
   const bool on_gpu = plan().device().kind == Device::Kind::cuda;
-  const Execution execution{.workspace = Arguments("y", y).view("the workspace", workspace).data,
-                            .stream = stream,
-                            .threads = on_gpu ? 0 : thread_count()};
+  const Execution execution{
+      .workspace = workspace.data(), .stream = stream, .threads = on_gpu ? 0 : thread_count()};
   const nb::gil_scoped_release unlocked;
   std::unique_lock lock(chosen.enqueuing, std::defer_lock);
   if (on_gpu) lock.lock();

@@ -20,7 +20,9 @@ struct Torch {
   // What Inductor's code allocates with. They skip the dispatcher, and the second takes the current GPU.
   nb::handle empty_on_cpu;
   nb::handle empty_on_gpu;
-  // These two are None in a build of PyTorch without CUDA.
+  // These four are None in a build of PyTorch without CUDA.
+  nb::handle take_gpu_bytes;
+  nb::handle return_gpu_bytes;
   nb::handle current_gpu;
   nb::handle current_stream;
   nb::handle thread_count;
@@ -45,10 +47,14 @@ int gpu_of(const Array& array) {
   return on_gpu ? array.tensor->device.device_id : -1;
 }
 
+bool is_on_current_gpu(const Array& array) {
+  return gpu_of(array) >= 0 && gpu_of(array) == nb::cast<int>(torch.current_gpu());
+}
+
 Array empty(const Array& like, std::int64_t rows, std::int64_t columns, nb::handle dtype) {
   const nb::tuple shape = nb::make_tuple(rows, columns);
   const int gpu = gpu_of(like);
-  if (gpu >= 0 && gpu != nb::cast<int>(torch.current_gpu()))
+  if (gpu >= 0 && !is_on_current_gpu(like))
     return nb::cast<Array>(like.owner.attr("new_empty")(shape, "dtype"_a = dtype));
   const nb::handle allocate = gpu < 0 ? torch.empty_on_cpu : torch.empty_on_gpu;
   return nb::cast<Array>(allocate(shape, nb::make_tuple(columns, 1), dtype));
@@ -77,8 +83,22 @@ Array empty_matrix(const Array& like, std::int64_t rows, std::int64_t columns) {
   return empty(like, rows, columns, nb::getattr(like.owner, torch.dtype));
 }
 
-Array empty_bytes(const Array& like, std::size_t bytes) {
-  return empty(like, 1, static_cast<std::int64_t>(bytes), torch.uint8);
+Workspace::Workspace(const Array& like, std::size_t bytes, void* current_stream) {
+  if (is_on_current_gpu(like)) {
+    owner_ = torch.take_gpu_bytes(bytes, reinterpret_cast<std::uintptr_t>(current_stream));
+    data_ = as_pointer(nb::cast<std::uintptr_t>(owner_));
+  } else {
+    const Array array = empty(like, 1, static_cast<std::int64_t>(bytes), torch.uint8);
+    owner_ = array.owner;
+    data_ = Arguments("the workspace", array).view("the workspace", array).data;
+  }
+}
+
+Workspace::~Workspace() {
+  if (!PyLong_CheckExact(owner_.ptr())) return;
+  const nb::object result =
+      nb::steal(PyObject_CallFunctionObjArgs(torch.return_gpu_bytes.ptr(), owner_.ptr(), nullptr));
+  if (!result.is_valid()) PyErr_WriteUnraisable(torch.return_gpu_bytes.ptr());
 }
 
 void make_columns_adjacent(Array& array) {
@@ -109,7 +129,12 @@ bool load_plain(nb::handle value, bool grad_enabled, Array& array) {
   if (!value.type().is(torch.tensor_type) && !value.type().is(torch.parameter_type)) return false;
   if (grad_enabled && is_true(nb::getattr(value, torch.requires_grad))) return false;
   // DLPack cannot describe a meta tensor.
-  return array.load(value) && array.tensor && !is_true(value.attr(torch.is_neg)());
+  if (!array.load(value) || !array.tensor) return false;
+  // Only a complex number's imaginary part is negated lazily, so bytes and integers need no question.
+  const nb::dlpack::dtype type = array.tensor->dtype;
+  const bool never_negated =
+      type.bits <= 8 || type.code == static_cast<std::uint8_t>(nb::dlpack::dtype_code::Int);
+  return never_negated || !is_true(value.attr(torch.is_neg)());
 }
 
 void bind_torch_calls(nb::module_& module) {
@@ -123,6 +148,8 @@ void bind_torch_calls(nb::module_& module) {
            .uint8 = kept(package.attr("uint8")),
            .empty_on_cpu = kept(guards.attr("_empty_strided_cpu")),
            .empty_on_gpu = kept(guards.attr("_empty_strided_cuda")),
+           .take_gpu_bytes = kept(nb::getattr(native, "_cuda_cudaCachingAllocator_raw_alloc", nb::none())),
+           .return_gpu_bytes = kept(nb::getattr(native, "_cuda_cudaCachingAllocator_raw_delete", nb::none())),
            .current_gpu = kept(nb::getattr(native, "_cuda_getDevice", nb::none())),
            .current_stream = kept(nb::getattr(native, "_cuda_getCurrentRawStream", nb::none())),
            .thread_count = kept(package.attr("get_num_threads")),

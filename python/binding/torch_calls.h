@@ -8,9 +8,25 @@
 // What an eager call needs from PyTorch, by the cheapest of its Python functions. All need the GIL.
 namespace moekit::python {
 
-// These two are on the device of `like`. The first is contiguous, with its type.
+// Contiguous, with the device and type of `like`.
 Array empty_matrix(const Array& like, std::int64_t rows, std::int64_t columns);
-Array empty_bytes(const Array& like, std::size_t bytes);
+
+// Bytes from PyTorch's allocator, on the device of `like`. Once they are returned, the allocator reuses them
+// on the current stream only, and keeps them for a graph that is being captured.
+class Workspace {
+ public:
+  Workspace(const Array& like, std::size_t bytes, void* current_stream);
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace();
+
+  [[nodiscard]] void* data() const { return data_; }
+
+ private:
+  // On the current GPU this is a bare address, which is quicker to get than a tensor.
+  nb::object owner_;
+  void* data_ = nullptr;
+};
 
 // A matrix's rows may lie any distance apart, but kernels read the elements of a row as one run.
 void make_columns_adjacent(Array& array);

@@ -12,14 +12,17 @@
 namespace moekit::cuda {
 namespace {
 
-// The driver's handle of a kernel in the current context, with that much shared memory reserved. Launching by
-// it saves the host half a microsecond.
-CUfunction loaded_kernel(const void* kernel, std::size_t shared_bytes) {
-  struct Loaded {
-    CUfunction function = nullptr;
-    // 48 KB need no reservation, but static shared memory counts too.
-    std::size_t shared_limit = std::size_t{40} * 1024;
-  };
+struct Loaded {
+  // Launching by the driver's handle saves the host half a microsecond.
+  CUfunction function = nullptr;
+  // The compute_80 code cannot wait for its predecessor, so it must not start early.
+  bool starts_early = false;
+  // 48 KB need no reservation, but static shared memory counts too.
+  std::size_t shared_limit = std::size_t{40} * 1024;
+};
+
+// A kernel in the current context, with that much shared memory reserved.
+Loaded loaded_kernel(const void* kernel, std::size_t shared_bytes) {
   static const auto find_context = driver_function<PFN_cuCtxGetId_v12000>("cuCtxGetId");
   static std::mutex mutex;
   // A context's id is never used again, so no entry goes stale.
@@ -29,14 +32,17 @@ CUfunction loaded_kernel(const void* kernel, std::size_t shared_bytes) {
   check(find_context(nullptr, &context), "finding the current context");
   const std::scoped_lock lock(mutex);
   Loaded& loaded = kernels[{context, kernel}];
-  if (loaded.function == nullptr) check(cudaGetFuncBySymbol(&loaded.function, kernel), "loading a kernel");
+  if (loaded.function == nullptr) {
+    loaded.starts_early = runs_sm90_code();
+    check(cudaGetFuncBySymbol(&loaded.function, kernel), "loading a kernel");
+  }
   if (shared_bytes > loaded.shared_limit) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(shared_bytes)),
           "reserving shared memory");
     loaded.shared_limit = shared_bytes;
   }
-  return loaded.function;
+  return loaded;
 }
 
 }  // namespace
@@ -52,8 +58,8 @@ void launch_chained(const void* kernel, const LaunchShape& shape, const void* ar
   cluster.value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   overlap.value.programmaticStreamSerializationAllowed = 1;
-  // The compute_80 code cannot wait for its predecessor, so it must not start early.
-  const unsigned used = (runs_sm90_code() ? 1 : 0) + (shape.cluster > 1 ? 1 : 0);
+  const Loaded loaded = loaded_kernel(kernel, shape.shared_bytes);
+  const unsigned used = (loaded.starts_early ? 1 : 0) + (shape.cluster > 1 ? 1 : 0);
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(shape.blocks),
                               .gridDimY = 1,
                               .gridDimZ = 1,
@@ -65,7 +71,7 @@ void launch_chained(const void* kernel, const LaunchShape& shape, const void* ar
                               .attrs = attributes.data(),
                               .numAttrs = used};
   void* pointer = const_cast<void*>(arguments);
-  check(launch(&config, loaded_kernel(kernel, shape.shared_bytes), &pointer, nullptr), "launching a kernel");
+  check(launch(&config, loaded.function, &pointer, nullptr), "launching a kernel");
 }
 
 }  // namespace moekit::cuda

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -108,6 +110,28 @@ def test_a_graph_outlives_later_workspaces():
     torch.cuda.synchronize()
     assert_rows_close(y, plain_experts(*layer))
     assert all((canary == 7).all() for canary in canaries)
+
+
+@pytest.mark.parametrize("tokens", [0, 4, 600])
+def test_pytorchs_allocator_lends_the_workspace_and_gets_it_back(tokens):
+    layer = gpu_layer(tokens)
+    workspace_bytes = moekit.explain(*layer).workspace_bytes
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    output_bytes = moekit.fused_experts(*layer).nbytes
+    assert torch.cuda.max_memory_allocated() - before >= output_bytes + workspace_bytes
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_a_refused_call_returns_its_workspace():
+    x, *others = gpu_layer(600)
+    misaligned = torch.nn.functional.pad(x, (1, 0))[:, 1:]
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(NotImplementedError, match="aligned to 16 bytes"):
+        moekit.fused_experts(misaligned, *others, tactic="sm80")
+    assert torch.cuda.memory_allocated() == before
 
 
 @torch.no_grad()
