@@ -129,12 +129,7 @@ bool load_plain(nb::handle value, bool grad_enabled, Array& array) {
   if (!value.type().is(torch.tensor_type) && !value.type().is(torch.parameter_type)) return false;
   if (grad_enabled && is_true(nb::getattr(value, torch.requires_grad))) return false;
   // DLPack cannot describe a meta tensor.
-  if (!array.load(value) || !array.tensor) return false;
-  // Only a complex number's imaginary part is negated lazily, so bytes and integers need no question.
-  const nb::dlpack::dtype type = array.tensor->dtype;
-  const bool never_negated =
-      type.bits <= 8 || type.code == static_cast<std::uint8_t>(nb::dlpack::dtype_code::Int);
-  return never_negated || !is_true(value.attr(torch.is_neg)());
+  return array.load(value) && array.tensor && !is_true(value.attr(torch.is_neg)());
 }
 
 void bind_torch_calls(nb::module_& module) {

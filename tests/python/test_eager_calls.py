@@ -85,6 +85,12 @@ def test_a_lazily_negated_tensor_keeps_its_sign(place):
     assert_rows_close(moekit.fused_experts(*layer), plain_experts(*(t.resolve_neg() for t in layer)))
 
 
+def test_lazily_negated_ids_keep_their_sign():
+    layer = random_layer()
+    negated = layer._replace(topk_ids=(-layer.topk_ids)._neg_view())
+    assert torch.equal(moekit.fused_experts(*negated), moekit.fused_experts(*layer))
+
+
 def test_buffers_are_read_anew_for_each_call():
     x, w_gate_up, w_down, ids, weights = random_layer(dtype=torch.bfloat16)
     gate_up, down = moekit.quantize((w_gate_up, w_down), "fp8")
